@@ -1,0 +1,1 @@
+"""TileLang operators for DeepSeek-style models."""

@@ -1,0 +1,1 @@
+"""How kernels are built and launched on each kind of device. Nothing here knows an operator."""
