@@ -1,0 +1,106 @@
+// Stands in for CANN's SIMT API. model/simt.cc runs the threads.
+#pragma once
+
+#include "ascend_sim/core_api.h"
+#include "ascend_sim/short_vectors.h"
+
+// The host's own functions. Parsing <cmath> would take longer than compiling a small kernel.
+extern "C" {
+float ceilf(float) noexcept;
+float exp2f(float) noexcept;
+float expf(float) noexcept;
+float fabsf(float) noexcept;
+float floorf(float) noexcept;
+float log2f(float) noexcept;
+float logf(float) noexcept;
+float sqrtf(float) noexcept;
+}
+
+namespace ascend_sim {
+
+inline float rsqrtf(float value) { return 1 / sqrtf(value); }
+
+namespace cce {
+struct dim3 {
+  uint32_t x, y, z;
+
+  dim3(uint32_t x = 1, uint32_t y = 1, uint32_t z = 1) : x(x), y(y), z(z) {}
+};
+}  // namespace cce
+
+extern cce::dim3 threadIdx;
+
+void run_threads(cce::dim3 extent, void (*thread)(void*), void* closure);
+
+template <auto kFunction, typename... Arguments>
+void asc_vf_call(cce::dim3 extent, Arguments... arguments) {
+  auto thread = [&] { kFunction(arguments...); };
+  run_threads(extent, [](void* closure) { (*static_cast<decltype(thread)*>(closure))(); }, &thread);
+}
+
+void asc_syncthreads();
+
+inline constexpr int kWarpSize = 32;
+
+// What the threads of a warp gave to one collective call.
+struct WarpValues {
+  Argument values[kWarpSize];
+  uint32_t present;
+};
+
+const WarpValues& exchange_bits(uint64_t bits, int& lane);
+
+template <typename T>
+const WarpValues& exchange(T value, int& lane) {
+  uint64_t bits = 0;
+  __builtin_memcpy(&bits, &value, sizeof(T));
+  return exchange_bits(bits, lane);
+}
+
+template <typename T>
+T asc_shfl_xor(T value, int lane_mask) {
+  int lane;
+  const WarpValues& warp = exchange(value, lane);
+  const int other = lane ^ lane_mask;
+  if (other >= kWarpSize || !(warp.present >> other & 1)) unmodelled("a shuffle from a thread that takes no part");
+  return warp.values[other];
+}
+
+template <typename T, typename Combine>
+T reduce_warp(T value, Combine combine) {
+  int lane;
+  const WarpValues& warp = exchange(value, lane);
+  const int first = __builtin_ctz(warp.present);
+  T result = warp.values[first];
+  for (int other = first + 1; other < kWarpSize; ++other) {
+    if (warp.present >> other & 1) result = combine(result, warp.values[other]);
+  }
+  return result;
+}
+
+template <typename T>
+T asc_reduce_add(T value) {
+  return reduce_warp(value, [](T a, T b) { return a + b; });
+}
+
+template <typename T>
+T asc_reduce_max(T value) {
+  return reduce_warp(value, max<T, T>);
+}
+
+template <typename T>
+T asc_reduce_min(T value) {
+  return reduce_warp(value, min<T, T>);
+}
+
+void check_atomic(const void* address, size_t bytes);
+
+template <typename T>
+T asc_atomic_add(T* address, std::type_identity_t<T> value) {
+  check_atomic(address, sizeof(T));
+  const T old = *address;
+  *address = old + value;
+  return old;
+}
+
+}  // namespace ascend_sim

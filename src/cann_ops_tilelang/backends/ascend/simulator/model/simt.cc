@@ -1,0 +1,87 @@
+// SIMT vector functions. Each thread runs until it ends or meets others at a barrier or a warp operation.
+#include "gm.h"
+#include "simt_api/asc_simt.h"
+#include "ub.h"
+
+namespace ascend_sim {
+
+cce::dim3 threadIdx;
+
+namespace {
+
+constexpr uint32_t kMaxThreads = 2048;
+
+// A place where the threads of a group meet. Those that have ended are not waited for.
+struct Meeting {
+  int running = 0, waiting = 0, round = 0;
+
+  void release_if_complete() {
+    if (waiting && waiting == running) {
+      waiting = 0;
+      ++round;
+    }
+  }
+
+  void leave() {
+    --running;
+    release_if_complete();
+  }
+};
+
+struct Warp {
+  Meeting meeting;
+  WarpValues rounds[2];  // a thread may start the next round while others still read this one
+};
+
+Meeting all_threads;
+std::vector<Warp> warps;
+int thread_number;
+
+void meet(Meeting& meeting, const char* place) {
+  const int round = meeting.round;
+  ++meeting.waiting;
+  meeting.release_if_complete();
+  const auto waiting = std::tuple(thread_number, threadIdx, source_line);
+  const bool met = thread_group().wait_until([&] { return meeting.round != round; });
+  std::tie(thread_number, threadIdx, source_line) = waiting;
+  if (!met) fail("deadlock", "", "only %d of %d threads reach %s", meeting.waiting, meeting.running, place);
+}
+
+}  // namespace
+
+void run_threads(cce::dim3 extent, void (*thread)(void*), void* closure) {
+  const uint32_t count = extent.x * extent.y * extent.z;
+  if (count > kMaxThreads) fail("undefined", "", "%u SIMT threads are more than %u", count, kMaxThreads);
+  const VectorFunction vector_function;
+  outcome->simt_threads += count;
+  all_threads = {.running = int(count)};
+  warps.assign((count + kWarpSize - 1) / kWarpSize, {});
+  for (uint32_t number = 0; number < count; ++number) ++warps[number / kWarpSize].meeting.running;
+  thread_group().run(count, [&](int number) {
+    thread_number = number;
+    threadIdx = {number % extent.x, number / extent.x % extent.y, number / extent.x / extent.y};
+    thread(closure);
+    all_threads.leave();
+    warps[number / kWarpSize].meeting.leave();
+  });
+}
+
+void asc_syncthreads() { meet(all_threads, "asc_syncthreads"); }
+
+const WarpValues& exchange_bits(uint64_t bits, int& lane) {
+  Warp& warp = warps[thread_number / kWarpSize];
+  WarpValues& round = warp.rounds[warp.meeting.round % 2];
+  lane = thread_number % kWarpSize;
+  if (warp.meeting.waiting == 0) round.present = 0;
+  round.present |= 1u << lane;
+  round.values[lane].bits = bits;
+  meet(warp.meeting, "a warp operation");
+  return round;
+}
+
+void check_atomic(const void* address, size_t bytes) {
+  const bool in_ub = size_t(static_cast<const uint8_t*>(address) - core->ub) < kUbBytes;
+  (in_ub ? check_ub_element : check_gm_element)(Access::kAtomic, address, bytes, bytes);
+}
+
+}  // namespace ascend_sim

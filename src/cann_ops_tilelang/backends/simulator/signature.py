@@ -1,0 +1,169 @@
+"""A kernel's parameters as plain data, and the binding of a call's arguments to them. Binding needs no TileLang."""
+
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+# An integer, the name of a symbol, or `[operation, operand, operand]`.
+Expression = int | str | list[Any]
+
+_OPERATIONS: dict[str, Any] = {
+    "Add": operator.add,
+    "Sub": operator.sub,
+    "Mul": operator.mul,
+    "FloorDiv": operator.floordiv,
+    "FloorMod": operator.mod,
+    "Min": min,
+    "Max": max,
+}
+_PACKED = "float4_e2m1fn"  # TileLang counts its 4-bit elements, PyTorch their bytes
+_TORCH_DTYPES = {
+    "handle": (torch.int64,),
+    "float8_e4m3": (torch.float8_e4m3fn,),
+    _PACKED: (torch.int8, torch.uint8, torch.float4_e2m1fn_x2),
+}
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """A tensor, or a scalar if `shape` is `None`. A tensor without `strides` is contiguous."""
+
+    name: str
+    dtype: str
+    shape: list[Expression] | None = None
+    strides: list[Expression] | None = None
+
+    @property
+    def torch_dtypes(self) -> tuple[torch.dtype, ...]:
+        """The dtypes that an argument may have."""
+        return _TORCH_DTYPES.get(self.dtype) or (getattr(torch, self.dtype),)
+
+
+def describe_parameters(prim_func: Any) -> list[Parameter]:
+    """Return the parameters of a `T.prim_func`, in order."""
+    parameters = []
+    for variable in prim_func.params:
+        buffer = prim_func.buffer_map.get(variable)
+        if buffer is None:
+            parameters.append(Parameter(variable.name, str(variable.dtype)))
+        else:
+            shape, strides = ([describe(size) for size in sizes] for sizes in (buffer.shape, buffer.strides))
+            parameters.append(Parameter(buffer.data.name, str(buffer.dtype), shape, strides or None))
+    return parameters
+
+
+def describe(expression: Any) -> Expression:
+    """Return one of TileLang's integer expressions as plain data."""
+    kind = type(expression).__name__
+    if kind in ("int", "IntImm"):
+        return int(expression)
+    if kind in ("Var", "SizeVar"):
+        return expression.name
+    if kind == "Cast":
+        return describe(expression.value)
+    if kind in _OPERATIONS:
+        return [kind, describe(expression.a), describe(expression.b)]
+    raise NotImplementedError(f"sizes may use {', '.join(_OPERATIONS)}, but not {kind} as in {expression}")
+
+
+def evaluate(expression: Expression, values: Mapping[str, Any]) -> int:
+    """Return the value of `expression`, given those of its symbols."""
+    if isinstance(expression, int):
+        return expression
+    if isinstance(expression, str):
+        if expression not in values:
+            raise ValueError(f"no argument gives the value of {expression}")
+        return values[expression]
+    operation, left, right = expression
+    return _OPERATIONS[operation](evaluate(left, values), evaluate(right, values))
+
+
+def bind(parameters: Sequence[Parameter], arguments: Sequence[Any]) -> dict[str, Any]:
+    """Check `arguments` and return the value of every parameter and symbol by name."""
+    if len(arguments) != len(parameters):
+        names = ", ".join(parameter.name for parameter in parameters)
+        raise TypeError(f"expected {len(parameters)} arguments ({names}), got {len(arguments)}")
+    values = {}
+    sizes: list[tuple[str, Expression, int]] = []
+    for parameter, argument in zip(parameters, arguments, strict=True):
+        values[parameter.name] = argument
+        if parameter.shape is None:
+            _check_scalar(parameter, argument)
+        elif argument is not None:
+            sizes += _tensor_sizes(parameter, argument)
+
+    # A size of `None` or of an axis with one element binds a symbol only if nothing else does.
+    for _, expression, actual in sizes:
+        if isinstance(expression, str):
+            values.setdefault(expression, actual)
+    for _, expression, actual in sizes:
+        _solve(expression, actual, values)
+    for parameter in parameters:
+        for expression in (*(parameter.shape or ()), *(parameter.strides or ())):
+            if isinstance(expression, str):
+                values.setdefault(expression, 0)
+
+    for what, expression, actual in sizes:
+        expected = evaluate(expression, values)
+        if actual != expected:
+            raise ValueError(f"{what} must be {expected}, got {actual}")
+    return values
+
+
+def allocate(parameter: Parameter, values: Mapping[str, Any]) -> torch.Tensor:
+    """Return a contiguous tensor for an output. Its bytes are 0xff, so that unwritten floats are NaN."""
+    shape = [evaluate(size, values) for size in parameter.shape or ()]
+    if parameter.dtype == _PACKED:
+        shape[-1] //= 2
+    tensor = torch.empty(shape, dtype=parameter.torch_dtypes[0], device="cpu")
+    tensor.untyped_storage().fill_(0xFF)
+    return tensor
+
+
+def _check_scalar(parameter: Parameter, argument: Any) -> None:
+    is_float = "float" in parameter.dtype
+    if not isinstance(argument, (int, float) if is_float else int):
+        raise TypeError(f"{parameter.name} must be a scalar of type {parameter.dtype}, got {type(argument).__name__}")
+    if "int" in parameter.dtype:
+        limits = torch.iinfo(parameter.torch_dtypes[0])
+        if not limits.min <= argument <= limits.max:
+            raise ValueError(f"{parameter.name} must fit in {parameter.dtype}, got {argument}")
+
+
+def _tensor_sizes(parameter: Parameter, tensor: Any) -> list[tuple[str, Expression, int]]:
+    """Check what needs no symbols, and return a description, the declared and the actual value of each size."""
+    name, declared = parameter.name, parameter.shape or []
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"{name} must be a tensor or None, got {type(tensor).__name__}")
+    if tensor.dtype not in parameter.torch_dtypes:
+        raise TypeError(f"{name} must have dtype {parameter.torch_dtypes[0]}, got {tensor.dtype}")
+    if tensor.device.type != "cpu":
+        raise ValueError(f"{name} must be on the CPU to be simulated, got {tensor.device}")
+    if tensor.dim() != len(declared):
+        raise ValueError(f"{name} must have {len(declared)} dimensions, got shape {tuple(tensor.shape)}")
+    if parameter.strides is None and not tensor.is_contiguous():
+        raise ValueError(f"{name} must be contiguous, got strides {tensor.stride()}")
+
+    shape, strides = list(tensor.shape), list(tensor.stride())
+    if parameter.dtype == _PACKED:
+        shape[-1] *= 2
+        strides[:-1] = [2 * stride for stride in strides[:-1]]
+    sizes = [(f"{name}.shape[{axis}]", size, shape[axis]) for axis, size in enumerate(declared)]
+    for axis, stride in enumerate(parameter.strides or ()):
+        if tensor.numel() and shape[axis] > 1:
+            sizes.append((f"{name}.stride({axis})", stride, strides[axis]))
+    return sizes
+
+
+def _solve(expression: Expression, actual: int, values: dict[str, Any]) -> None:
+    """Bind the symbol in a size such as `4 * n + 1`."""
+    match expression:
+        case str():
+            values.setdefault(expression, actual)
+        case ["Mul", inner, int(factor)] | ["Mul", int(factor), inner]:
+            _solve(inner, actual // factor, values)
+        case ["Add", inner, int(term)] | ["Add", int(term), inner]:
+            _solve(inner, actual - term, values)
