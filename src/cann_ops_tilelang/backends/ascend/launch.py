@@ -11,7 +11,7 @@ import torch
 from cann_ops_tilelang import config
 from cann_ops_tilelang.backends.ascend import lowering
 from cann_ops_tilelang.backends.ascend.simulator.program import Program
-from cann_ops_tilelang.backends.definition import Definition
+from cann_ops_tilelang.backends.definition import Definition, source_digest
 from cann_ops_tilelang.backends.simulator import signature
 
 
@@ -42,7 +42,9 @@ class Kernel:
     def lower(self, target: str = "ascend") -> lowering.Lowered:
         """Return the source and UB use for `"ascend"` or `"pto"`. Raises `NotImplementedError` if UB overflows."""
         if target not in self._lowered:
-            key = self.definition.key(Path(__file__).parent)
+            # Kernels may draw on the modules of this folder, but not on the simulator below it.
+            folder = Path(__file__).parent
+            key = {**self.definition.key(folder), "back end files": source_digest(folder, "*.py")}
             self._lowered[target] = lowering.fetch(self.definition.function, key, self.definition.trace, target)
         return self._lowered[target]
 

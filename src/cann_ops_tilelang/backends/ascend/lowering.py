@@ -1,5 +1,6 @@
 """From a TileLang kernel to AscendC or PTO source. It needs no CANN, and a cached result needs no TileLang."""
 
+import functools
 import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -8,9 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from cann_ops_tilelang.backends import cache
-from cann_ops_tilelang.backends.ascend import limits
-from cann_ops_tilelang.backends.ascend.ub_layout import LayoutRecorder, UbBuffer
-from cann_ops_tilelang.backends.definition import source_digest, tilelang_version
+from cann_ops_tilelang.backends.ascend import limits, ub_layout
+from cann_ops_tilelang.backends.definition import tilelang_version
 from cann_ops_tilelang.backends.simulator import signature
 
 TARGETS = ("ascend", "pto")
@@ -25,7 +25,7 @@ class Lowered:
     source: str
     ub_bytes: int
     uses_simt: bool
-    ub_buffers: list[UbBuffer]
+    ub_buffers: list[ub_layout.UbBuffer]
     parameters: list[signature.Parameter]
     cores: signature.Expression
     entry: str  # the generated function
@@ -54,21 +54,19 @@ def fetch(name: str, key: Mapping[str, object], trace: Callable[[], Any], target
             prim_func = trace()
         (folder / _FILE).write_text(json.dumps(asdict(_lower(prim_func, target))))
 
-    key = {
-        **key,
-        "target": target,
-        "tilelang": tilelang_version(),
-        # Not the simulator's C++, which has no part in lowering.
-        "back end files": source_digest(Path(__file__).parent, "**/*.py"),
-        "signature files": source_digest(Path(signature.__file__).parent, "*.py"),
-    }
+    key = {**key, "target": target, "tilelang": tilelang_version(), "lowering files": _own_digest()}
     fields = json.loads((cache.fetch(f"{target}-{name}", key, build) / _FILE).read_text())
-    fields["ub_buffers"] = [UbBuffer(**buffer) for buffer in fields["ub_buffers"]]
+    fields["ub_buffers"] = [ub_layout.UbBuffer(**buffer) for buffer in fields["ub_buffers"]]
     for field in ("parameters", "entry_parameters"):
         fields[field] = [signature.Parameter(**parameter) for parameter in fields[field]]
     lowered = Lowered(**fields)
     limits.require_ub_fits(lowered.name, lowered.ub_bytes, lowered.uses_simt)
     return lowered
+
+
+@functools.cache
+def _own_digest() -> str:
+    return cache.digest(map(Path, (__file__, ub_layout.__file__, signature.__file__)))
 
 
 def _lower(prim_func: Any, target_name: str) -> Lowered:
@@ -77,7 +75,7 @@ def _lower(prim_func: Any, target_name: str) -> Lowered:
 
     name = str(prim_func.attrs["global_symbol"])
     target = determine_target(target_name, return_object=True)
-    recorder = LayoutRecorder(prim_func)
+    recorder = ub_layout.LayoutRecorder(prim_func)
     pass_configs = dict(prim_func.attrs.get("tilelang_pass_configs", {}))
     with tilelang.tvm.transform.PassContext(3, config=pass_configs, instruments=[recorder.instrument()]), target:
         artifact = tilelang.lower(prim_func, target=target)

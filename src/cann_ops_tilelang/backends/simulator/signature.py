@@ -119,7 +119,7 @@ def allocate(parameter: Parameter, values: Mapping[str, Any]) -> torch.Tensor:
     if parameter.dtype == _PACKED:
         shape[-1] //= 2
     tensor = torch.empty(shape, dtype=parameter.torch_dtypes[0], device="cpu")
-    tensor.untyped_storage().fill_(0xFF)
+    tensor.view(-1).view(torch.uint8).fill_(0xFF)
     return tensor
 
 

@@ -18,6 +18,8 @@ _ACCESS = re.compile(
     """,
     re.VERBOSE,
 )
+# A load into a register variable that already exists, or a store straight from a variable.
+_NAMED_REGISTER = re.compile(r"(\w+(?:\[\w+\])?) = simd_inst::vlds_|simd_inst::vsts_\w+\((\w+(?:\[\w+\])?), ")
 _ASSIGNED = re.compile(r"(\.\w+)? = ")
 
 
@@ -38,6 +40,8 @@ def instrument(source: str, entry: str, argument_count: int) -> str:
         elif spaces is not None and statement:
             spaces.update({name: space for space, name in _POINTER.findall(line)})
             line = _wrap_accesses(_UB_ADDRESS.sub(r"\1(ascend_sim::ub_base() + \2);", statement), spaces)
+            if named := _NAMED_REGISTER.match(statement):
+                line = f"{{ ascend_sim::NamedRegister named_register(&{named[1] or named[2]}); {line} }}"
             if not statement.startswith(("}", "else")):
                 line = f"ascend_sim::source_line = {number}; {line}"
         lines.append(line)

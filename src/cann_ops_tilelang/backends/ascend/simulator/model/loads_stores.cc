@@ -88,12 +88,13 @@ void asc_loadalign_deintlv(Out even, Out odd, Address src) {
   move_lanes(odd, data, [](int lane) { return 2 * lane + 1; });
 }
 
-// An element narrower than its index is extended with zeros.
+// An element narrower than its index is extended with zeros. The vendor asks for a base on a block, but TileKernels
+// gathers from other addresses.
 void asc_gather(Out dst, Address base, In index, Mask mask) {
   start_instruction(__func__, kNumbers | kFp8, base.type);
   const int width = width_of(base.type), lane_width = width_of(index.type);
   if (width != 2 || index.type != Type::u32) require_type(__func__, index.type, unsigned_of(std::max(width, 2)));
-  require_ub_alignment(base.bytes, kBlockBytes);
+  require_ub_alignment(base.bytes, width);
   Lanes<int64_t> elements;
   unpack(index, elements);
   std::memset(dst.bytes, 0, kVectorBytes);

@@ -53,7 +53,13 @@ void compare(const char* name, vector_bool& dst, In a, In b, Mask mask, int rela
 
 }  // namespace
 
-void asc_and(Out dst, In a, In b, Mask mask) { elementwise<kIntegers>(__func__, dst, mask, std::bit_and{}, a, b); }
+// The vendor lists only integers, but TileKernels clears the sign of floats this way.
+void asc_and(Out dst, In a, In b, Mask mask) {
+  start_instruction(__func__, kIntegers | types({Type::bf16, Type::f32}), a.type);
+  require_type(__func__, b.type, a.type);
+  std::transform(a.bytes, a.bytes + kVectorBytes, b.bytes, dst.bytes, std::bit_and{});
+  zero_inactive(dst, mask);
+}
 
 void asc_or(Out dst, In a, In b, Mask mask) { elementwise<kIntegers>(__func__, dst, mask, std::bit_or{}, a, b); }
 

@@ -63,7 +63,7 @@ void asc_arange(Out dst, Scalar first) {
 }
 
 void asc_select(Out dst, In a, In b, Mask mask) {
-  start_instruction(__func__, kMovable, a.type);
+  start_instruction(__func__, kMovable & ~types({Type::e8m0}), a.type);
   const int width = width_of(a.type), count = lanes_of(a.type);
   move_lanes(dst, Joined(a, b).bytes, [&](int lane) { return bit(mask, lane * width) ? lane : count + lane; });
 }

@@ -11,7 +11,7 @@ namespace {
 
 constexpr uint32_t kMaxThreads = 2048;
 
-// A place where the threads of a group meet. Those that have ended are not waited for.
+// A place where the threads of a group meet. A warp does not wait for threads that have ended; a barrier does.
 struct Meeting {
   int running = 0, waiting = 0, round = 0;
 
@@ -61,7 +61,6 @@ void run_threads(cce::dim3 extent, void (*thread)(void*), void* closure) {
     thread_number = number;
     threadIdx = {number % extent.x, number / extent.x % extent.y, number / extent.x / extent.y};
     thread(closure);
-    all_threads.leave();
     warps[number / kWarpSize].meeting.leave();
   });
 }
@@ -81,6 +80,7 @@ const WarpValues& exchange_bits(uint64_t bits, int& lane) {
 
 void check_atomic(const void* address, size_t bytes) {
   const bool in_ub = size_t(static_cast<const uint8_t*>(address) - core->ub) < kUbBytes;
+  if (in_ub && bytes > 4) unmodelled("a 64-bit atomic on UB");
   (in_ub ? check_ub_element : check_gm_element)(Access::kAtomic, address, bytes, bytes);
 }
 

@@ -13,6 +13,16 @@ struct BlockBounds {
 std::span<const Region> ub_buffers;
 BlockBounds bounds[kUbBytes / kBlockBytes];
 
+// The hardware keeps a store and a load in order if they use the same register.
+const void* current_register;
+const void* stored_from[kUbBytes / kBlockBytes];
+
+bool stored_from_current_register(size_t begin, size_t end) {
+  const auto* first = stored_from + begin / kBlockBytes;
+  const auto* last = stored_from + round_up_to_block(end) / kBlockBytes;
+  return current_register && std::count(first, last, current_register) == last - first;
+}
+
 ptrdiff_t offset_of(const void* address) { return static_cast<const uint8_t*>(address) - core->ub; }
 
 const char* verb(Access access) { return access == Access::kRead ? "reads" : "writes"; }
@@ -38,7 +48,11 @@ void require_ordered(Access access, pipe_t pipe, Access earlier, int other, size
 
 }  // namespace
 
+NamedRegister::NamedRegister(const void* variable) { current_register = variable; }
+NamedRegister::~NamedRegister() { current_register = nullptr; }
+
 void place_buffers(std::span<const Region> buffers) {
+  current_register = nullptr;
   ub_buffers = buffers;
   std::fill(std::begin(bounds), std::end(bounds), BlockBounds{0, kUbBytes});
   for (const Region& buffer : buffers) {
@@ -76,6 +90,9 @@ void check_ub(Access access, pipe_t pipe, const void* address, size_t bytes) {
     if (other != pipe && access != Access::kRead) require_ordered(access, pipe, Access::kRead, other, begin, end);
   }
   (access == Access::kRead ? core->reads : core->writes)[pipe].record(begin, end, core->now);
+  if (pipe == PIPE_V && access != Access::kRead) {
+    std::fill(stored_from + begin / kBlockBytes, stored_from + round_up_to_block(end) / kBlockBytes, current_register);
+  }
 }
 
 void load_from_ub(uint8_t* dst, const uint8_t* address, size_t bytes) {
@@ -83,6 +100,7 @@ void load_from_ub(uint8_t* dst, const uint8_t* address, size_t bytes) {
   const size_t checked_end = std::min<size_t>(end, bounds[begin / kBlockBytes].version_end);
   std::memcpy(dst, address, bytes);
   for (int other = 0; other < kPipes; ++other) {
+    if (other == PIPE_V && stored_from_current_register(begin, end)) continue;
     require_ordered(Access::kRead, PIPE_V, Access::kWrite, other, begin, checked_end);
     const size_t racing = core->writes[other].first_after(checked_end, end, core->known[PIPE_V][other]);
     std::fill(dst + (racing - begin), dst + bytes, kPoison);

@@ -34,6 +34,12 @@ struct VectorFunction {
   ~VectorFunction();
 };
 
+// While one of these lives, loads and stores are known to use the register `variable`.
+struct NamedRegister {
+  explicit NamedRegister(const void* variable);
+  ~NamedRegister();
+};
+
 // A kernel argument of any type.
 struct Argument {
   uint64_t bits;

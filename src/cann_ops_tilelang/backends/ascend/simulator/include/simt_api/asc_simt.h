@@ -66,16 +66,22 @@ T asc_shfl_xor(T value, int lane_mask) {
   return warp.values[other];
 }
 
+// Combines neighbours as a binary tree, over the threads that take part.
 template <typename T, typename Combine>
 T reduce_warp(T value, Combine combine) {
+  static_assert(sizeof(T) == 4 || std::is_same_v<T, half>, "a warp reduces int32, uint32, float and half only");
   int lane;
-  const WarpValues& warp = exchange(value, lane);
-  const int first = __builtin_ctz(warp.present);
-  T result = warp.values[first];
-  for (int other = first + 1; other < kWarpSize; ++other) {
-    if (warp.present >> other & 1) result = combine(result, warp.values[other]);
+  WarpValues warp = exchange(value, lane);
+  for (int step = 1; step < kWarpSize; step *= 2) {
+    for (int left = 0; left < kWarpSize; left += 2 * step) {
+      if (!(warp.present >> (left + step) & 1)) continue;
+      const T right = warp.values[left + step];
+      const T result = warp.present >> left & 1 ? T(combine(warp.values[left], right)) : right;
+      __builtin_memcpy(&warp.values[left], &result, sizeof(T));
+      warp.present |= 1u << left;
+    }
   }
-  return result;
+  return warp.values[0];
 }
 
 template <typename T>

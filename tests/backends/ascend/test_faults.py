@@ -1,0 +1,187 @@
+"""Each kind of fault, injected into generated source or written in a few lines of AscendC."""
+
+import dataclasses
+import pickle
+import platform
+import re
+from contextlib import nullcontext
+
+import pytest
+import torch
+
+from cann_ops_tilelang.backends.ascend import SimulatorFault
+from cann_ops_tilelang.backends.ascend.simulator.program import Program
+
+
+def load(buffer="a", offset=0, size=256):
+    return f"asc_copy_gm2ub_align({buffer}, x + {offset}, 1, {size}, 0, 0, 0, {{}}, 0, 0);"
+
+
+def store(buffer="a", offset=0, size=256):
+    return f"asc_copy_ub2gm_align(y + {offset}, {buffer}, 1, {size}, {{}}, 0, 0);"
+
+
+def without_flags(source_pipe, target_pipe):
+    return rf"asc_sync_(notify|wait)\(PIPE_{source_pipe}, PIPE_{target_pipe},.*", ""
+
+
+@pytest.fixture
+def run_edited(sample):
+    """Return a function that runs the kernel `affine` on two cores, after a substitution in its source."""
+
+    def run(pattern, replacement):
+        lowered = sample("affine").lower()
+        source, edits = re.subn(pattern, replacement, lowered.source)
+        assert edits
+        y = torch.zeros(32, 128)
+        Program(dataclasses.replace(lowered, source=source)).run([torch.ones(32, 128), None, y, 2.0, 2])
+        return y
+
+    return run
+
+
+# The edit, and the fault's kind, buffer, a part of its detail and a part of its line.
+EDITS = {
+    "load before the copy in": (without_flags("MTE2", "V"), "race", "x_ub", "V reads .* MTE2 still writes", "vlds"),
+    "copy in over live input": (without_flags("V", "MTE2"), "race", "x_ub", "MTE2 writes .* V still reads", "gm2ub"),
+    "copy out too early": (without_flags("V", "MTE3"), "race", "y_ub", "MTE3 reads .* V still writes", "ub2gm"),
+    "store over live output": (without_flags("MTE3", "V"), "race", "y_ub", "V writes .* MTE3 still reads", "vsts"),
+    "no mem_bar": ((r"simd_inst::mem_bar.*", ""), "race", "scratch_ub", "mem_bar", "vadds"),
+    "the wrong mem_bar": (("VST_VLD", "VLD_VST"), "race", "scratch_ub", "mem_bar", "vadds"),
+    "no notify": ((r"asc_sync_notify\(PIPE_MTE2.*", ""), "deadlock", None, "V waits .* MTE2", "asc_sync_wait"),
+    "notify twice": ((r"asc_sync_notify\(PIPE_MTE2.*", r"\g<0>\g<0>"), "undefined", None, "still set", "notify"),
+    "misaligned load": ((r"(vlds_norm<float>\()", r"\g<1>1 + "), "alignment", "x_ub", "multiple of 32", "vlds"),
+    "misaligned copy": ((r"(gm2ub_align\()", r"\g<1>4 + "), "alignment", "x_ub", "multiple of 32", "gm2ub"),
+    "read before a tensor": ((r"&\(x\[", "&(x[-1 + "), "bounds", "x", "at offset -4 ", "gm2ub"),
+    "write past a tensor": ((r"&\(y\[", "&(y[1 + "), "bounds", "y", "MTE3 writes", "ub2gm"),
+    "cores share a tile": ((r"\(int32_t\)block_idx", "0"), "conflict", "y", "core 0 writes", "ub2gm"),
+    "unknown instruction": ((r"simd_inst::vmuls", "simd_inst::vabsdif"), "unmodelled", None, "asc_abs_sub", "vabsdif"),
+    "unsupported type": (("simd_inst::vmuls", "simd_inst::vshls"), "unmodelled", None, "not take float32", "vshls"),
+}
+
+
+@pytest.mark.parametrize(("edit", "kind", "buffer", "detail", "line"), EDITS.values(), ids=EDITS)
+def test_fault_in_generated_source(run_edited, edit, kind, buffer, detail, line):
+    with pytest.raises(SimulatorFault, match=detail) as caught:
+        run_edited(*edit)
+    fault = caught.value
+    assert (fault.kind, fault.buffer) == (kind, buffer)
+    assert line in fault.source.splitlines()[fault.line - 1]
+
+
+def test_a_fault_names_its_place_and_dumps_ub(run_edited):
+    with pytest.raises(SimulatorFault) as caught:
+        run_edited(r"&\(y\[", "&(y[1 + ")
+    fault = pickle.loads(pickle.dumps(caught.value))
+    assert str(fault).startswith("bounds fault in affine, core 1, buffer y: ")
+    assert f"line {fault.line}: asc_copy_ub2gm_align" in str(fault)
+    place = fault.layout["y_ub"]
+    assert torch.frombuffer(bytearray(fault.memory[place.start : place.stop]), dtype=torch.float32).eq(3).all()
+    assert fault.dump("y_ub").splitlines()[1].split() == [str(place.start), *["00004040"] * 8]
+    assert all(f"{name}:" in fault.dump() for name in ("x_ub", "scratch_ub", "y_ub"))
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86 traps a division by zero")
+def test_a_division_by_zero_does_not_end_the_process(run_edited):
+    with pytest.raises(SimulatorFault, match="division by zero"):
+        run_edited("% cores", "% (cores - 2)")
+
+
+def test_ub_starts_poisoned_on_every_core(run_edited):
+    y = run_edited(r"asc_copy_gm2ub_align", r"if (block_idx == 0) \g<0>").view(4, 2, -1)
+    assert y[:, 0].eq(3).all()
+    assert y[:, 1].isnan().all()
+
+
+def lock(pipe, line):
+    return [f"asc_lock(PIPE_{pipe}, 3, ASC_LOCK_BLOCK);", line, f"asc_unlock(PIPE_{pipe}, 3, ASC_LOCK_BLOCK);"]
+
+
+ARRIVE, WAIT = "asc_sync_inter_arrive(PIPE_MTE3, 0);", "asc_sync_inter_wait(PIPE_MTE2, 0);"
+FETCH_NEIGHBOUR = "asc_copy_gm2ub_align(b, y + 256 * (1 - block_idx), 1, 256, 0, 0, 0, {}, 0, 0);"
+OWN_ROW = "256 * block_idx"
+THREADS = "run_threads(cce::dim3(64), [](void*) {{ {} }}, nullptr);"
+
+# The lines of a kernel on two cores, and the fault's kind, buffer and a part of its detail.
+SNIPPETS = {
+    "copy past a buffer": ([load("a + 896")], "bounds", "a", "MTE2 writes 256 bytes at UB offset 896"),
+    "scalar past UB": (["b[1024] = 1;"], "bounds", "b", "S writes 1 bytes at UB offset 2048"),
+    "scalar past a tensor": (["a[0] = x[1024];"], "bounds", "x", "S reads 1 bytes at offset 1024"),
+    "scalar read too early": ([load(), "b[0] = a[5];"], "race", "a", "S reads UB offset 5 while MTE2"),
+    "overlapping copies in": ([load(), load("a + 224")], "race", "a", "offset 224 .* pipe barrier"),
+    "overlapping copies out": ([store(), store("b", 255)], "race", "y", "offset 255.* pipe barrier"),
+    "a mutex on one pipe": ([*lock("MTE2", load()), *lock("MTE2", load())], "race", "a", "pipe barrier"),
+    "a mutex held twice": (lock("V", lock("MTE2", "")[0]), "deadlock", None, "mutex 3 is still held by V"),
+    "a flag left set": (["asc_sync_notify(PIPE_V, PIPE_S, event_t(2));"], "undefined", None, "never awaited"),
+    "too many bursts": (["asc_copy_ub2gm_align(y, a, 4096, 1, {}, 1, 1);"], "undefined", "a", "burst count is 4096"),
+    "a negative length": ([load(size=-32)], "undefined", "a", "burst length is -32"),
+    "no barrier between cores": ([store("a", OWN_ROW), FETCH_NEIGHBOUR], "conflict", "y", "core 0 writes"),
+    "a later core overwrites": (
+        [f"if (block_idx == 0) {FETCH_NEIGHBOUR}", store("a", OWN_ROW)],
+        "conflict",
+        "y",
+        "core 1 writes",
+    ),
+    "one core stays away": ([f"if (block_idx == 0) {ARRIVE}", WAIT], "deadlock", None, "only 1 of 2 cores"),
+    "one thread stays away": ([THREADS.format("if (threadIdx.x) asc_syncthreads();")], "deadlock", None, "63 of 64"),
+    "threads diverge": (
+        [THREADS.format("if (threadIdx.x == 0) asc_syncthreads(); else asc_reduce_add(1);")],
+        "deadlock",
+        None,
+        "threads reach",
+    ),
+}
+
+
+@pytest.fixture
+def tensors():
+    """Two tensors of 1 KiB with a gap between, so that leaving one does not enter the other."""
+    storage = torch.arange(4096).to(torch.uint8)
+    return storage[:1024], storage[3072:].zero_()
+
+
+@pytest.mark.parametrize(("body", "kind", "buffer", "detail"), SNIPPETS.values(), ids=SNIPPETS)
+def test_fault_in_snippet(ascendc, tensors, body, kind, buffer, detail):
+    with pytest.raises(SimulatorFault, match=detail) as caught:
+        ascendc(body, cores=2).run([*tensors, 0])
+    assert (caught.value.kind, caught.value.buffer) == (kind, buffer)
+
+
+def test_mutexes_and_a_barrier_order_two_cores(ascendc, tensors):
+    x, y = tensors
+    x[256:512] = 7
+    own_row = [*lock("MTE2", load("a", OWN_ROW)), *lock("MTE3", store("a", OWN_ROW))]
+    neighbour = [*lock("MTE2", FETCH_NEIGHBOUR), *lock("MTE3", store("b", f"512 + {OWN_ROW}"))]
+    ascendc([*own_row, ARRIVE, WAIT, *neighbour], cores=2).run([x, y, 0])
+    assert torch.equal(y.view(4, 256), x.view(4, 256)[[0, 1, 1, 0]])
+
+
+def test_a_load_past_its_buffer_gets_poison_where_it_races(ascendc, tensors):
+    x, y = tensors
+    body = [load("a + 992", size=32), "asc_sync();", load("b"), "vector_part(a, b, 0);", "asc_sync();", store()]
+    ascendc(body, ["vsts_norm(vlds_norm(a + 992, 0), a, 0, asc_create_mask_b8(PAT_ALL));"]).run([x, y, 0])
+    assert y[:256].tolist() == [*range(32), *[0xFF] * 224]
+
+
+@pytest.mark.parametrize(("destination", "is_ordered"), [("one", True), ("other", False)])
+def test_reloading_needs_no_barrier_only_into_the_same_register(ascendc, tensors, destination, is_ordered):
+    vector = [
+        "vector_bool all = asc_create_mask_b8(PAT_ALL);",
+        "vector_u8 one = vdup<uint8_t>(1, all, MODE_ZEROING), other;",
+        "simd_inst::vsts_norm(one, a, 0, all);",
+        f"{destination} = simd_inst::vlds_norm(a, 0);",
+        f"simd_inst::vsts_norm({destination}, b, 0, all);",
+    ]
+    with nullcontext() if is_ordered else pytest.raises(SimulatorFault, match="mem_bar"):
+        ascendc(["vector_part(a, b, 0);", "asc_sync();", store("b")], vector).run([*tensors, 0])
+    assert tensors[1].sum() == 256 * is_ordered
+
+
+def test_pointer_tables_reach_only_the_listed_tensors(ascendc, tensors):
+    target, y = tensors
+    table = torch.tensor([target.data_ptr()]).view(torch.uint8)
+    program = ascendc(["x = (__gm__ uint8_t*)((__gm__ int64_t*)x)[0];", load(), "asc_sync();", store()])
+    with pytest.raises(SimulatorFault, match="bounds"):
+        program.run([table, y, 0])
+    program.run([table, y, 0], indirect=[target])
+    assert torch.equal(y[:256], target[:256])
