@@ -4,6 +4,8 @@ import functools
 import math
 import os
 import threading
+from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 
@@ -24,6 +26,8 @@ __all__ = [
     "set_token_alignment",
     "should_print_kernel_source",
 ]
+
+_Function = TypeVar("_Function", bound=Callable[..., object])
 
 _VECTOR_CORES_VARIABLE = "OPS_TILELANG_NUM_VECTOR_CORES"
 _SIMULATED_AI_CORES = 36
@@ -48,12 +52,18 @@ _settings = _Settings()
 thread_state = _ThreadState()
 
 
+def _constant_when_compiled(function: _Function) -> _Function:
+    """Do what `torch.compiler.assume_constant_result` does, without its import of Dynamo, which takes seconds."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
 @functools.cache
 def _has_ascend() -> bool:
     return os.path.exists("/dev/davinci_manager") and hasattr(torch, "npu")
 
 
-@torch.compiler.assume_constant_result
+@_constant_when_compiled
 def is_ascend_available() -> bool:
     """Tell whether this machine has an Ascend driver and `torch_npu` is loaded."""
     return _has_ascend()
@@ -186,7 +196,7 @@ def _vector_cores(ai_cores: int) -> int:
     return int(text)
 
 
-@torch.compiler.assume_constant_result  # Dynamo guards every graph on the thread count
+@_constant_when_compiled  # Dynamo guards every graph on the thread count
 def _torch_threads() -> int:
     return torch.get_num_threads()
 
@@ -195,7 +205,7 @@ def _current_npu() -> int:
     return torch.get_device_module("npu").current_device()
 
 
-@torch.compiler.assume_constant_result
+@_constant_when_compiled
 def _npu_cores(device_index: int) -> int:
     return _query_npu_cores(device_index)
 

@@ -1,0 +1,261 @@
+"""Explicit vectors for TileLang's CPU target: what a kernel imports, beside `tilelang.cpu.language`.
+
+A vector has `lanes()` elements of fp32 or int32, and takes Python's arithmetic and bitwise operators. TileLang sees
+two lanes, one for each of its registers; the headers in `include/` give it its real length. Memory is named by its
+first element, as in `load(x[row, column], count)`.
+"""
+
+import struct
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+import tilelang.cpu.language as T
+import torch
+from tilelang.language.eager.builder import Builder
+from tvm.script.ir_builder import tirx
+
+Expr: TypeAlias = Any
+Buffer: TypeAlias = Any
+PrimFunc: TypeAlias = Any
+
+FLOATS, INTS = "float32x2", "int32x2"
+
+# The C generator knows neither bf16 nor 8-bit floats, so they travel as unsigned integers.
+_STORAGE = {torch.bfloat16: "uint16", torch.float16: "float16", torch.float32: "float32"}
+_STORAGE |= {torch.int16: "int16", torch.int32: "int32"}
+
+_tracing = threading.local()
+
+
+@contextmanager
+def tracing(vector_lanes: int) -> Iterator[None]:
+    """Fix the vector length for the kernels that this thread defines."""
+    _tracing.lanes = vector_lanes
+    try:
+        yield
+    finally:
+        del _tracing.lanes
+
+
+def lanes() -> int:
+    """Return the number of elements in a vector."""
+    return _tracing.lanes
+
+
+def storage(dtype: torch.dtype) -> str:
+    """Return the TileLang type with which a kernel declares a tensor of `dtype`."""
+    return _STORAGE[dtype]
+
+
+def sizes(*names: str) -> list[Expr]:
+    """Declare sizes or strides that each launch reads from its tensors."""
+    return [T.dynamic(name, "int64") for name in names]
+
+
+def div(dividend: Expr, divisor: Expr) -> Expr:
+    """Divide indices that are not negative. `//` would add a correction for those that are."""
+    return dividend >> (divisor.bit_length() - 1) if _is_power_of_two(divisor) else T.truncdiv(dividend, divisor)
+
+
+def mod(dividend: Expr, divisor: Expr) -> Expr:
+    """Return the remainder of `div`."""
+    return dividend & (divisor - 1) if _is_power_of_two(divisor) else T.truncmod(dividend, divisor)
+
+
+def ceil_div(dividend: Expr, divisor: Expr) -> Expr:
+    """Divide indices, rounding up."""
+    return div(dividend + (divisor - 1), divisor)
+
+
+def keep(value: Expr) -> Expr:
+    """Compute a value here, once, and hide it from TileLang's simplifier.
+
+    That copies an index's whole expression to every place that uses it, and turns `(a + b) - b` into `a` for floats.
+    """
+    if isinstance(value, int):
+        return value
+    return Builder.current().bind_immutable("kept", _call(value.dtype, "keep", value))
+
+
+def spans(extent: Expr, step: int) -> Iterator[tuple[Expr, Expr]]:
+    """Loop over `extent` elements as `(offset, count)`. The body is emitted twice: for whole steps, and for the rest."""
+    builder = Builder.current()
+    is_static = isinstance(extent, int)
+    whole = extent // step if is_static else keep(div(extent, step))
+    if not is_static or whole:
+        with builder.with_frame(T.serial(T.cast(whole, "int64"))) as index:
+            yield index * step, step
+    if not is_static:
+        rest = keep(mod(extent, step))
+        with builder.with_frame(tirx.If(rest > 0)), builder.with_frame(tirx.Then()):
+            yield whole * step, rest
+    elif extent % step:
+        yield whole * step, extent % step
+
+
+def vectors(extent: Expr) -> Iterator[tuple[Expr, Expr]]:
+    """Loop over `extent` elements a vector at a time."""
+    return spans(extent, lanes())
+
+
+def load(first: Expr, count: Expr) -> Expr:
+    """Load `count` elements and zeros after them: floats as fp32, integers in the low bits of int32 lanes."""
+    is_float = first.dtype in ("uint16", "float16", "float32")
+    return _call(FLOATS if is_float else INTS, "load", T.address_of(first), count)
+
+
+def load_nibbles(first: Expr, count: Expr) -> Expr:
+    """Load `count` 4-bit codes, low nibble first, into the low bits of int32 lanes."""
+    return _call(INTS, "load_nibbles", T.address_of(first), count)
+
+
+def store(first: Expr, value: Expr, count: Expr, stream: Expr = 0) -> Expr:
+    """Store `count` lanes, rounding floats to nearest. `stream` bypasses the caches, and needs an aligned address."""
+    return _call("int32", "store", T.address_of(first), value, count, stream)
+
+
+def store_nibbles(first: Expr, value: Expr, count: Expr, stream: Expr = 0) -> Expr:
+    """Store an even `count` of 4-bit codes, low nibble first."""
+    return _call("int32", "store_nibbles", T.address_of(first), value, count, stream)
+
+
+def copy(target: Expr, source: Expr, count: Expr, stream: Expr = 0) -> Expr:
+    """Copy the bits of `count` elements."""
+    return _call("int32", "copy", T.address_of(target), T.address_of(source), count, stream)
+
+
+def load_byte(word: Expr, index: Expr) -> Expr:
+    """Return byte `index` of a word as a scalar."""
+    return _call("int32", "load_byte", T.address_of(word), index)
+
+
+def store_byte(word: Expr, index: Expr, value: Expr) -> Expr:
+    """Write byte `index` of a word."""
+    return _call("int32", "store_byte", T.address_of(word), index, value)
+
+
+def prefetch(first: Expr) -> Expr:
+    """Start to fetch one vector's elements. The index may lie outside the tensor."""
+    return _call("int32", "prefetch", T.address_of(first))
+
+
+def lookup(table: Expr, index: Expr) -> Expr:
+    """Return entry `index & 15` of sixteen int32 values, in each lane."""
+    return _call(INTS, "lookup", T.address_of(table), index)
+
+
+def alloc_slots(count: int) -> Buffer:
+    """Allocate slots in which `count` groups of integers, a multiple of `lanes()`, gather their maxima."""
+    return T.alloc_local((count, lanes() // 2), "int32")
+
+
+def clear_slot(slots: Buffer, index: Expr) -> Expr:
+    """Start a group with the maximum zero."""
+    return _call("int32", "clear_slot", T.address_of(slots[index, 0]))
+
+
+def raise_slot(slots: Buffer, index: Expr, value: Expr) -> Expr:
+    """Add the lanes of `value` to a group."""
+    return _call("int32", "raise_slot", T.address_of(slots[index, 0]), value)
+
+
+def slot_maxima(slots: Buffer, first: Expr) -> Expr:
+    """Return the maximum of each of `lanes()` groups."""
+    return _call(INTS, "slot_maxima", T.address_of(slots[first, 0]))
+
+
+def splat(value: Expr) -> Expr:
+    """Repeat a scalar in every lane; a vector stays as it is. A Python float is exact to fp32, unlike a literal."""
+    if isinstance(value, float):
+        return from_bits(splat(float_bits(value)))
+    if isinstance(value, int):
+        value = T.int32(value)
+    if value.dtype in (FLOATS, INTS):
+        return value
+    return _call(FLOATS, "Floats", value) if value.dtype == "float32" else _call(INTS, "Ints", T.cast(value, "int32"))
+
+
+def float_bits(value: float) -> int:
+    """Return the bits of a Python float rounded to fp32, as a signed integer."""
+    return struct.unpack("i", struct.pack("f", value))[0]
+
+
+def lane_indices() -> Expr:
+    """Return 0, 1, 2, ... as a vector."""
+    return _call(INTS, "lane_indices")
+
+
+def bits(value: Expr) -> Expr:
+    """Reinterpret fp32 as int32, for a vector or a scalar."""
+    return _call(INTS if value.dtype == FLOATS else "int32", "bits", value)
+
+
+def from_bits(value: Expr) -> Expr:
+    """Reinterpret int32 as fp32, for a vector or a scalar."""
+    return _call(FLOATS if value.dtype == INTS else "float32", "from_bits", value)
+
+
+def to_floats(value: Expr) -> Expr:
+    """Convert int32 lanes to fp32."""
+    return _call(FLOATS, "to_floats", value)
+
+
+def shift_right_unsigned(value: Expr, count: int) -> Expr:
+    """Shift zeros in, where `>>` repeats the sign."""
+    return _call(INTS, "shift_right_unsigned", value, count)
+
+
+def magnitude_bits(value: Expr) -> Expr:
+    """Return the bits of `|value|`. As integers they order like the magnitudes, with NaN above infinity."""
+    return bits(value) & 0x7FFFFFFF
+
+
+def fma(a: Expr, b: Expr, c: Expr) -> Expr:
+    """Return `a * b + c`, fused where the processor can. No other product is ever fused."""
+    return _lanewise("fma", a, b, c)
+
+
+def minimum(a: Expr, b: Expr) -> Expr:
+    """Return the smaller lanes; `b` where either is NaN."""
+    return _lanewise("minimum", a, b)
+
+
+def maximum(a: Expr, b: Expr) -> Expr:
+    """Return the larger lanes; `b` where either is NaN."""
+    return _lanewise("maximum", a, b)
+
+
+def if_less(a: Expr, b: Expr, yes: Expr, no: Expr) -> Expr:
+    """Choose `yes` in the lanes where `a < b`, else `no`."""
+    return _lanewise("if_less", a, b, yes, no)
+
+
+def if_equal(a: Expr, b: Expr, yes: Expr, no: Expr) -> Expr:
+    """Choose `yes` in the lanes where `a == b`, else `no`."""
+    return _lanewise("if_equal", a, b, yes, no)
+
+
+def total(value: Expr) -> Expr:
+    """Return the sum of the lanes."""
+    return _call("float32", "total", value)
+
+
+def libm(function: str, *arguments: Expr) -> Expr:
+    """Call a scalar function of the C library, such as `sqrtf`."""
+    return T.call_extern("float32", function, *arguments)
+
+
+def _lanewise(function: str, *operands: Expr) -> Expr:
+    arguments = [splat(operand) for operand in operands]
+    return _call(arguments[-1].dtype, function, *arguments)
+
+
+def _call(dtype: str, function: str, *arguments: Expr) -> Expr:
+    # Not `call_pure_extern`: TileLang would move a pure value to where it is used, inside loops too.
+    return T.call_extern(dtype, f"tl::{function}", *arguments)
+
+
+def _is_power_of_two(value: Expr) -> bool:
+    return isinstance(value, int) and value.bit_count() == 1

@@ -1,0 +1,122 @@
+// Loads and stores of vectors. `count` is the number of elements that exist, from 1 to kLanes; the others load as zero
+// and are not stored. In a kernel's main loops it is the constant kLanes, and each access is one instruction.
+#pragma once
+#include "vector.h"
+
+namespace tl {
+
+struct Half {
+  uint16_t bits;
+};
+using BFloat = uint16_t;
+
+template <class Register>
+TL_INLINE Register read(const void* address, int64_t bytes) {
+  Register value{};
+  if (bytes >= (int64_t)sizeof value) {
+    memcpy(&value, address, sizeof value);
+  } else if (bytes > 0) {
+    memcpy(&value, address, bytes);
+  }
+  return value;
+}
+
+// A streaming write bypasses the caches, which saves reading the line first. It needs an aligned, whole register.
+template <class Register>
+TL_INLINE void write(void* address, Register value, int64_t bytes, bool stream) {
+  if (bytes < (int64_t)sizeof value) {
+    const Register copy = value;
+    if (bytes > 0) memcpy(address, &copy, bytes);
+  } else if (stream) {
+    reg::stream(address, value);
+  } else {
+    memcpy(address, &value, sizeof value);
+  }
+}
+
+TL_INLINE Ints unzip(reg::Int low, reg::Int high) { return {reg::evens(low, high), reg::odds(low, high)}; }
+
+TL_INLINE Ints load(const int32_t* address, int64_t count) {
+  return unzip(read<reg::Int>(address, 4 * count), read<reg::Int>(address + reg::kLanes, 4 * (count - reg::kLanes)));
+}
+TL_INLINE Floats load(const float* address, int64_t count) { return from_bits(load((const int32_t*)address, count)); }
+
+TL_INLINE Floats load(const BFloat* address, int64_t count) {
+  const reg::Int pairs = read<reg::Int>(address, 2 * count);
+  return from_bits(Ints{pairs << 16, pairs & ~0xffff});
+}
+
+TL_INLINE Floats load(const Half* address, int64_t count) {
+  const reg::Float low = reg::from_half(read<reg::Shorts>(address, 2 * count));
+  const reg::Float high = reg::from_half(read<reg::Shorts>(address + reg::kLanes, 2 * (count - reg::kLanes)));
+  return from_bits(unzip((reg::Int)low, (reg::Int)high));
+}
+
+// Integers narrower than a lane arrive in its low bits. The bits above them are unspecified.
+TL_INLINE Ints load(const int16_t* address, int64_t count) {
+  const reg::Int pairs = read<reg::Int>(address, 2 * count);
+  return {pairs, pairs >> 16};
+}
+TL_INLINE Ints load(const uint8_t* address, int64_t count) {
+  const reg::Int pairs = reg::widen(read<reg::Shorts>(address, count));
+  return {pairs, pairs >> 8};
+}
+TL_INLINE Ints load_nibbles(const uint8_t* address, int64_t count) {
+  const reg::Int pairs = reg::widen(read<reg::Bytes>(address, (count + 1) / 2));
+  return {pairs, pairs >> 4};
+}
+
+TL_INLINE void store(int32_t* address, Ints a, int64_t count, bool stream) {
+  write(address, reg::zip_low(a.even, a.odd), 4 * count, stream);
+  write(address + reg::kLanes, reg::zip_high(a.even, a.odd), 4 * (count - reg::kLanes), stream);
+}
+TL_INLINE void store(float* address, Floats a, int64_t count, bool stream) {
+  store((int32_t*)address, bits(a), count, stream);
+}
+
+// Rounds to nearest, ties to even, leaving the result in the high half. Every NaN becomes 0x7fc0.
+TL_INLINE reg::Unsigned round_to_bfloat(reg::Float a) {
+  const reg::Unsigned exact = (reg::Unsigned)a;
+  return a == a ? exact + 0x7fff + (exact >> 16 & 1) : 0x7fc00000 - reg::Unsigned{};
+}
+TL_INLINE void store(BFloat* address, Floats a, int64_t count, bool stream) {
+  write(address, (reg::Int)(round_to_bfloat(a.even) >> 16 | (round_to_bfloat(a.odd) & 0xffff0000)), 2 * count, stream);
+}
+
+TL_INLINE void store(Half* address, Floats a, int64_t count, bool stream) {
+  const Ints raw = bits(a);
+  write(address, reg::to_half((reg::Float)reg::zip_low(raw.even, raw.odd)), 2 * count, stream);
+  write(address + reg::kLanes, reg::to_half((reg::Float)reg::zip_high(raw.even, raw.odd)), 2 * (count - reg::kLanes),
+        stream);
+}
+
+// Each lane must already fit its byte or nibble.
+TL_INLINE void store(uint8_t* address, Ints a, int64_t count, bool stream) {
+  write(address, reg::to_shorts(a.even | a.odd << 8), count, stream);
+}
+TL_INLINE void store_nibbles(uint8_t* address, Ints a, int64_t count, bool stream) {
+  write(address, reg::to_bytes(a.even | a.odd << 4), count / 2, stream);
+}
+
+// Moves the bits of one vector's elements.
+template <class Element>
+TL_INLINE void copy(Element* target, const Element* source, int64_t count, bool stream) {
+  constexpr int kPerRegister = sizeof(reg::Int) / sizeof(Element);
+  for (int first = 0; first < kLanes; first += kPerRegister) {
+    const int64_t bytes = (count - first) * (int64_t)sizeof(Element);
+    write(target + first, read<reg::Int>(source + first, bytes), bytes, stream);
+  }
+}
+
+TL_INLINE int32_t load_byte(const void* word, int64_t index) { return ((const uint8_t*)word)[index]; }
+TL_INLINE void store_byte(void* word, int64_t index, int32_t value) { ((uint8_t*)word)[index] = value; }
+
+// Starts to fetch one vector's elements into the L2 cache. The address need not be valid.
+template <class Element>
+TL_INLINE void prefetch(const Element* address) {
+  for (size_t byte = 0; byte < kLanes * sizeof(Element); byte += 64) {
+    __builtin_prefetch((const char*)address + byte, 0, 2);
+  }
+}
+
+}  // namespace tl

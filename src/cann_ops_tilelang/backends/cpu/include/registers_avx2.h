@@ -1,0 +1,48 @@
+// The operations on one register that compilers do not derive well from generic vector code: AVX2, FMA and F16C.
+#pragma once
+#include <immintrin.h>
+
+namespace tl::reg {
+
+TL_INLINE Float fma(Float a, Float b, Float c) { return _mm256_fmadd_ps(a, b, c); }
+TL_INLINE Float sqrt(Float a) { return _mm256_sqrt_ps(a); }
+TL_INLINE Float min(Float a, Float b) { return _mm256_min_ps(a, b); }
+TL_INLINE Float max(Float a, Float b) { return _mm256_max_ps(a, b); }
+
+TL_INLINE Int widen(Shorts a) { return (Int)_mm256_cvtepu16_epi32((__m128i)a); }
+TL_INLINE Int widen(Bytes a) { return (Int)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128((int64_t)a)); }
+// The packs saturate, which is harmless: every lane already fits the narrower type.
+TL_INLINE Shorts to_shorts(Int a) {
+  return (Shorts)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)a), _mm256_extracti128_si256((__m256i)a, 1));
+}
+TL_INLINE Bytes to_bytes(Int a) {
+  const __m128i shorts = (__m128i)to_shorts(a);
+  return (Bytes)_mm_cvtsi128_si64(_mm_packus_epi16(shorts, shorts));
+}
+
+TL_INLINE Float from_half(Shorts a) { return _mm256_cvtph_ps((__m128i)a); }
+TL_INLINE Shorts to_half(Float a) { return (Shorts)_mm256_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT); }
+
+// AVX2 shuffles work within 128-bit halves; this swaps the two middle quarters to make up for it.
+TL_INLINE __m256i swap_middle(__m256i a) { return _mm256_permute4x64_epi64(a, 0xd8); }
+TL_INLINE Int evens(Int a, Int b) { return (Int)swap_middle((__m256i)_mm256_shuffle_ps((__m256)a, (__m256)b, 0x88)); }
+TL_INLINE Int odds(Int a, Int b) { return (Int)swap_middle((__m256i)_mm256_shuffle_ps((__m256)a, (__m256)b, 0xdd)); }
+TL_INLINE Int zip_low(Int a, Int b) {
+  return (Int)_mm256_unpacklo_epi32(swap_middle((__m256i)a), swap_middle((__m256i)b));
+}
+TL_INLINE Int zip_high(Int a, Int b) {
+  return (Int)_mm256_unpackhi_epi32(swap_middle((__m256i)a), swap_middle((__m256i)b));
+}
+
+TL_INLINE Int lookup(const int32_t* table, Int index) {
+  const __m256 low = _mm256_permutevar8x32_ps(_mm256_loadu_ps((const float*)table), (__m256i)index);
+  const __m256 high = _mm256_permutevar8x32_ps(_mm256_loadu_ps((const float*)table + 8), (__m256i)index);
+  return (Int)_mm256_blendv_ps(low, high, (__m256)(index << 28));
+}
+
+TL_INLINE void stream(void* address, Int a) { _mm256_stream_si256((__m256i*)address, (__m256i)a); }
+TL_INLINE void stream(void* address, Shorts a) { _mm_stream_si128((__m128i*)address, (__m128i)a); }
+TL_INLINE void stream(void* address, Bytes a) { _mm_stream_si64((long long*)address, (int64_t)a); }
+TL_INLINE void finish_streams() { _mm_sfence(); }
+
+}  // namespace tl::reg

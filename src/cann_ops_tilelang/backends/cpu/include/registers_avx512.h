@@ -1,0 +1,37 @@
+// The operations on one register that compilers do not derive well from generic vector code: AVX-512.
+#pragma once
+#include <immintrin.h>
+
+namespace tl::reg {
+
+TL_INLINE Float fma(Float a, Float b, Float c) { return _mm512_fmadd_ps(a, b, c); }
+TL_INLINE Float sqrt(Float a) { return _mm512_sqrt_ps(a); }
+TL_INLINE Float min(Float a, Float b) { return _mm512_min_ps(a, b); }
+TL_INLINE Float max(Float a, Float b) { return _mm512_max_ps(a, b); }
+
+TL_INLINE Int widen(Shorts a) { return (Int)_mm512_cvtepu16_epi32((__m256i)a); }
+TL_INLINE Int widen(Bytes a) { return (Int)_mm512_cvtepu8_epi32((__m128i)a); }
+TL_INLINE Shorts to_shorts(Int a) { return (Shorts)_mm512_cvtepi32_epi16((__m512i)a); }
+TL_INLINE Bytes to_bytes(Int a) { return (Bytes)_mm512_cvtepi32_epi8((__m512i)a); }
+
+TL_INLINE Float from_half(Shorts a) { return _mm512_cvtph_ps((__m256i)a); }
+TL_INLINE Shorts to_half(Float a) { return (Shorts)_mm512_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT); }
+
+TL_INLINE Int permute(Int a, Int b, Int index) {
+  return (Int)_mm512_permutex2var_epi32((__m512i)a, (__m512i)index, (__m512i)b);
+}
+TL_INLINE Int evens(Int a, Int b) { return permute(a, b, 2 * iota()); }
+TL_INLINE Int odds(Int a, Int b) { return permute(a, b, 2 * iota() + 1); }
+TL_INLINE Int zip_low(Int a, Int b) { return permute(a, b, (iota() >> 1) + (iota() & 1) * 16); }
+TL_INLINE Int zip_high(Int a, Int b) { return permute(a, b, (iota() >> 1) + (iota() & 1) * 16 + 8); }
+
+TL_INLINE Int lookup(const int32_t* table, Int index) {
+  return (Int)_mm512_permutexvar_epi32((__m512i)index, _mm512_loadu_si512(table));
+}
+
+TL_INLINE void stream(void* address, Int a) { _mm512_stream_si512((__m512i*)address, (__m512i)a); }
+TL_INLINE void stream(void* address, Shorts a) { _mm256_stream_si256((__m256i*)address, (__m256i)a); }
+TL_INLINE void stream(void* address, Bytes a) { _mm_stream_si128((__m128i*)address, (__m128i)a); }
+TL_INLINE void finish_streams() { _mm_sfence(); }
+
+}  // namespace tl::reg

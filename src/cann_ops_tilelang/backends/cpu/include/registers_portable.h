@@ -1,0 +1,51 @@
+// The operations on one register in generic vector code, for any little-endian processor.
+#pragma once
+
+namespace tl::reg {
+
+TL_INLINE Float fma(Float a, Float b, Float c) { return a * b + c; }
+TL_INLINE Float sqrt(Float a) {
+  return Float{__builtin_sqrtf(a[0]), __builtin_sqrtf(a[1]), __builtin_sqrtf(a[2]), __builtin_sqrtf(a[3])};
+}
+TL_INLINE Float min(Float a, Float b) { return a < b ? a : b; }
+TL_INLINE Float max(Float a, Float b) { return a > b ? a : b; }
+
+TL_INLINE Int widen(Shorts a) { return __builtin_convertvector(a, Int); }
+TL_INLINE Int widen(Bytes a) { return __builtin_convertvector(a, Int); }
+TL_INLINE Shorts to_shorts(Int a) { return __builtin_convertvector(a, Shorts); }
+TL_INLINE Bytes to_bytes(Int a) { return __builtin_convertvector(a, Bytes); }
+
+TL_INLINE Float from_half(Shorts a) {
+  const Int bits = widen(a), magnitude = bits & 0x7fff;
+  const Int normal = (magnitude << 13) + ((127 - 15) << 23);
+  const Int subnormal = (Int)(__builtin_convertvector(magnitude, Float) * 0x1p-24f);
+  const Int finite = magnitude < 0x400 ? subnormal : normal;
+  return (Float)((magnitude < 0x7c00 ? finite : normal | 0x7f800000) | (bits & 0x8000) << 16);
+}
+
+TL_INLINE Shorts to_half(Float a) {
+  const Int magnitude = (Int)a & 0x7fffffff;
+  const Int normal = (magnitude - ((127 - 15) << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
+  // Floats near 0.5 step by 2^-24, as subnormal halves do, so the addition rounds and leaves the code in the low bits.
+  const Int subnormal = (Int)((Float)magnitude + 0.5f) - 0x3f000000;
+  const Int finite = magnitude < ((127 - 14) << 23) ? subnormal : normal;
+  const Int special = 0x7c00 | ((magnitude > 0x7f800000) & 0x200);
+  return to_shorts((finite < 0x7c00 ? finite : special) | ((Int)a >> 16 & 0x8000));
+}
+
+TL_INLINE Int evens(Int a, Int b) { return Int{a[0], a[2], b[0], b[2]}; }
+TL_INLINE Int odds(Int a, Int b) { return Int{a[1], a[3], b[1], b[3]}; }
+TL_INLINE Int zip_low(Int a, Int b) { return Int{a[0], b[0], a[1], b[1]}; }
+TL_INLINE Int zip_high(Int a, Int b) { return Int{a[2], b[2], a[3], b[3]}; }
+
+TL_INLINE Int lookup(const int32_t* table, Int index) {
+  return Int{table[index[0] & 15], table[index[1] & 15], table[index[2] & 15], table[index[3] & 15]};
+}
+
+template <class Register>
+TL_INLINE void stream(void* address, Register a) {
+  memcpy(address, &a, sizeof a);
+}
+TL_INLINE void finish_streams() {}
+
+}  // namespace tl::reg

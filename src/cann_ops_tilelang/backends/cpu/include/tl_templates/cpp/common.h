@@ -1,0 +1,21 @@
+// Takes the place of TileLang's header of this name, whose vectors are structs of scalars.
+#pragma once
+#include <math.h>
+
+#include "../../launch.h"
+#include "../../maxima.h"
+
+// The names that TileLang prints for float32x2, int32x2 and float16.
+using float2 = tl::Floats;
+using int32_t2 = tl::Ints;
+using half = tl::Half;
+
+namespace tl {
+
+// Hides a value from TileLang's simplifier, but not from the compiler.
+template <class Value>
+TL_INLINE Value keep(Value value) {
+  return value;
+}
+
+}  // namespace tl

@@ -1,0 +1,71 @@
+"""From a TileLang kernel to a C++ file and the description of its arguments. Only a cache miss imports this."""
+
+import re
+from typing import Any
+
+import tilelang
+from tvm import tirx
+
+from cann_ops_tilelang.backends.cpu import dialect
+from cann_ops_tilelang.backends.cpu.signature import Signature
+from cann_ops_tilelang.backends.definition import Definition
+
+_PASSES = {
+    "tirx.disable_vectorize": True,
+    "tl.if_stmt_binding_inline_replayable_binds": False,
+    "tl.disable_loop_unswitching": True,
+    "tl.disable_safe_memory_legalize": True,
+    "tl.disable_buffer_init_check": True,  # it cannot see what the dialect's stores write
+}
+
+# The generator declares every helper again with C linkage, which overloads and templates cannot have.
+_DECLARATION = re.compile(r'#ifdef __cplusplus\nextern "C"\n#endif\n.*\);\n')
+
+_ENTRY = """
+__attribute__((flatten)) static void run(const tl::Argument* arguments, int64_t task) {{
+  {kernel}({arguments});
+}}
+
+extern "C" __attribute__((visibility("default"))) void launch(const tl::Request* request) {{ tl::launch<run>(request); }}
+"""
+
+
+def lower(definition: Definition, lanes: int) -> tuple[str, Signature]:
+    """Return the source of a kernel, whose first parameter is the index of its task, and how to call it."""
+    with dialect.tracing(lanes):
+        function = definition.trace()
+    with tilelang.tvm.transform.PassContext(config=_PASSES), tilelang.tvm.target.Target("c"):
+        lowered = tilelang.lower(function, target="c", target_host="c")
+    (kernel,) = lowered.device_mod.functions.values()
+
+    # The generated function sorts its parameters by name, and drops those that it does not use.
+    used = [parameter.name for parameter in kernel.params]
+    signature, names = _describe(function, used)
+    task = function.params[0].name
+    arguments = ", ".join("task" if name == task else f"arguments[{names.index(name)}]" for name in used)
+    entry = _ENTRY.format(kernel=kernel.attrs["global_symbol"], arguments=arguments)
+    return _DECLARATION.sub("", lowered.kernel_source) + entry, signature
+
+
+def _describe(function: Any, used: list[str]) -> tuple[Signature, list[str]]:
+    """Return the signature, and the name of each value in the order that it packs them."""
+    names, kinds = [], []
+    sizes: dict[str, tuple[int, int]] = {}
+    strides: dict[str, tuple[int, int]] = {}
+    for position, parameter in enumerate(function.params[1:]):
+        tensor = function.buffer_map.get(parameter)
+        if tensor is None:
+            names.append(parameter.name)
+            kinds.append("real" if parameter.dtype == "float32" else "integer")
+            continue
+        own_sizes = {size.name: axis for axis, size in enumerate(tensor.shape) if isinstance(size, tirx.Var)}
+        own_strides = {
+            stride.name: axis
+            for axis, stride in enumerate(tensor.strides)
+            if isinstance(stride, tirx.Var) and stride.name not in own_sizes
+        }
+        names.append(tensor.data.name)
+        kinds.append("strided" if own_strides else "dense")
+        for found, own in ((sizes, own_sizes), (strides, own_strides)):
+            found |= {name: (position, axis) for name, axis in own.items() if name in used and name not in found}
+    return Signature(kinds, list(sizes.values()), list(strides.values())), [*names, *sizes, *strides]

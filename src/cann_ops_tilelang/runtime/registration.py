@@ -1,0 +1,129 @@
+"""Registration of a contract as an operator of `torch.ops.cann_ops_tilelang`."""
+
+import inspect
+import numbers
+from collections.abc import Callable
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar, get_args
+
+import torch
+from torch import Tensor
+
+from cann_ops_tilelang.runtime.call import Call, FakeCall, choose_backend
+from cann_ops_tilelang.runtime.overlap import overlap
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+_NAMESPACE = "cann_ops_tilelang"
+# `torch.library.custom_op` would add ten times as much to each call as this does.
+_library = torch.library.Library(_NAMESPACE, "DEF")
+
+
+def _is_int(value: object) -> bool:
+    return isinstance(value, (int, torch.SymInt, numbers.Integral)) and not isinstance(value, bool)
+
+
+def _is_real(value: object) -> bool:
+    return isinstance(value, (float, int, numbers.Real)) and not isinstance(value, bool)
+
+
+def _is_int_list(value: object) -> bool:
+    return isinstance(value, (tuple, list)) and all([_is_int(item) for item in value])
+
+
+class _Type(NamedTuple):
+    schema: str
+    description: str
+    accepts: Callable[[object], bool]
+
+
+_TYPES: dict[object, _Type] = {
+    Tensor: _Type("Tensor", "a tensor", lambda value: isinstance(value, Tensor)),
+    Tensor | None: _Type("Tensor?", "a tensor or None", lambda value: value is None or isinstance(value, Tensor)),
+    bool: _Type("bool", "a bool", lambda value: isinstance(value, bool)),
+    int: _Type("SymInt", "an int", _is_int),
+    int | None: _Type("SymInt?", "an int or None", lambda value: value is None or _is_int(value)),
+    float: _Type("float", "a real number", _is_real),
+    str: _Type("str", "a string", lambda value: isinstance(value, str)),
+    tuple[int, int]: _Type("SymInt[]", "a pair of ints", _is_int_list),
+    tuple[int, int] | None: _Type("SymInt[]?", "a pair of ints", lambda value: value is None or _is_int_list(value)),
+    torch.dtype: _Type("ScalarType", "a torch.dtype", lambda value: isinstance(value, torch.dtype)),
+}
+
+
+def operator(
+    *writes: str,
+) -> Callable[[Callable[Concatenate[Call, _Arguments], _Result]], Callable[_Arguments, _Result]]:
+    """Register a contract `_name(call, tensor, ...)`, which writes the arguments named, as the operator `name`.
+
+    The contract checks its arguments, allocates with `call.empty` and runs `call.launch`, so it is its own fake. Its
+    annotations give the schema, to which the back end and its core count are appended. The function returned is for
+    the public function to call, with positional arguments. Results carry no gradient.
+    """
+
+    def register(contract: Callable[..., _Result]) -> Callable[..., _Result]:
+        name = contract.__name__.removeprefix("_")
+        family = contract.__module__.rpartition(".")[0]
+        signature = inspect.signature(contract)
+        types = {key: _TYPES[parameter.annotation] for key, parameter in list(signature.parameters.items())[1:]}
+        names = list(types)
+        tensors = [position for position, key in enumerate(names) if types[key].schema.startswith("Tensor")]
+        written = [names.index(key) for key in writes]
+
+        def real(*arguments: Any) -> _Result:
+            call = Call(family, arguments[-2], arguments[-1], _common_device(names, tensors, arguments))
+            if not written:
+                return contract(call, *arguments[:-2])
+            _refuse_overlap(names, tensors, written, arguments)
+            result = contract(call, *arguments[:-2])
+            torch.autograd.graph.increment_version([arguments[position] for position in written])
+            return result
+
+        def fake(*arguments: Any) -> _Result:
+            call = FakeCall(family, arguments[-2], arguments[-1], _common_device(names, tensors, arguments))
+            return contract(call, *arguments[:-2])
+
+        _library.define(_schema(name, types, writes, signature.return_annotation), tags=torch.Tag.pt2_compliant_tag)
+        _library.impl(name, real, "CompositeExplicitAutograd")
+        _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+        torch.library.register_fake(f"{_NAMESPACE}::{name}", fake, lib=_library)
+        return _caller(getattr(getattr(torch.ops, _NAMESPACE), name).default, types)
+
+    return register
+
+
+def _caller(registered: Callable[..., _Result], types: dict[str, _Type]) -> Callable[..., _Result]:
+    rules = tuple((name, kind.accepts, kind.description) for name, kind in types.items())
+
+    def call(*arguments: Any) -> _Result:
+        # Here, because the dispatcher would convert between bool, int and float.
+        for (name, accepts, description), value in zip(rules, arguments, strict=True):
+            if not accepts(value):
+                shown = type(value).__name__ if isinstance(value, Tensor) else repr(value)[:60]
+                raise TypeError(f"{name} must be {description}, got {shown}")
+        return registered(*arguments, *choose_backend(arguments[0]))
+
+    return call
+
+
+def _schema(name: str, types: dict[str, _Type], writes: tuple[str, ...], returned: Any) -> str:
+    parameters = [f"Tensor({key}!) {key}" if key in writes else f"{kind.schema} {key}" for key, kind in types.items()]
+    results = () if returned is None else get_args(returned) or (returned,)
+    outputs = ", ".join(_TYPES[result].schema for result in results)
+    return f"{name}({', '.join(parameters)}, str backend, int cores) -> ({outputs})"
+
+
+def _common_device(names: list[str], tensors: list[int], arguments: tuple[Any, ...]) -> torch.device:
+    device = arguments[0].device
+    for position in tensors[1:]:
+        tensor = arguments[position]
+        if tensor is not None and tensor.device != device:
+            raise ValueError(f"{names[position]} must be on the device of {names[0]}, {device}, got {tensor.device}")
+    return device
+
+
+def _refuse_overlap(names: list[str], tensors: list[int], written: list[int], arguments: tuple[Any, ...]) -> None:
+    for output in written:
+        for other in tensors:
+            if other != output and arguments[other] is not None and overlap(arguments[output], arguments[other]):
+                raise ValueError(f"{names[output]} must not overlap {names[other]}, but they share memory")
