@@ -1,1 +1,13 @@
-"""TileLang operators for DeepSeek-style models."""
+"""TileLang operators for DeepSeek-style models: the Engram gate, hyper-connections and quantization."""
+
+from cann_ops_tilelang import config, engram, mhc, quant
+from cann_ops_tilelang.backends.cpu.memory import release_memory
+from cann_ops_tilelang.backends.simulation import simulate
+from cann_ops_tilelang.engram import *  # noqa: F403
+from cann_ops_tilelang.mhc import *  # noqa: F403
+from cann_ops_tilelang.quant import *  # noqa: F403
+
+__all__ = ["config", "release_memory", "simulate"]
+__all__ += engram.__all__
+__all__ += mhc.__all__
+__all__ += quant.__all__

@@ -1,0 +1,135 @@
+"""The gate's kernels. A row comes from memory once, for its sums, and from the cache for its result."""
+
+import tilelang.cpu.language as T
+import torch
+
+from cann_ops_tilelang.backends.cpu import dialect as V
+
+
+def gate_forward(dtype: torch.dtype, residual: bool) -> V.PrimFunc:
+    """A task is one stream of one token."""
+    tokens, streams, hidden = V.sizes("tokens", "streams", "hidden")
+    element = V.storage(dtype)
+
+    @T.prim_func
+    def gate_forward(
+        task: T.int64,
+        hidden_states: T.Tensor((tokens, streams, hidden), element),
+        kv: T.Tensor((tokens, streams + 1, hidden), element),
+        weight_fused: T.Tensor((streams, hidden), "float32"),
+        output: T.Tensor((tokens, streams, hidden), element),
+        dot: T.Tensor((tokens, streams), "float32"),
+        gate_score: T.Tensor((tokens, streams), "float32"),
+        rstd_x: T.Tensor((tokens, streams), "float32"),
+        rstd_k: T.Tensor((tokens, streams), "float32"),
+        eps: T.float32,
+        clamp_value: T.float32,
+        save: T.int64,
+        stream: T.int64,
+    ) -> None:
+        with T.Kernel(1):
+            t = V.div(task, streams)
+            h = V.mod(task, streams)
+            # Each of the two passes fetches half of what the next task reads, so that memory is never idle.
+            next_key = T.if_then_else(h + 1 < streams, h + 1, h + 2)
+
+            sums = T.alloc_local((3,), V.FLOATS)
+            for index in (0, 1, 2):
+                sums[index] = V.splat(0.0)
+            for d, count in V.vectors(hidden):
+                V.prefetch(hidden_states[t, h + 1, d])
+                V.prefetch(kv[t, streams, d])
+                x = V.load(hidden_states[t, h, d], count)
+                k = V.load(kv[t, h, d], count)
+                sums[0] = V.fma(x, x, sums[0])
+                sums[1] = V.fma(k, k, sums[1])
+                sums[2] = V.fma(x * V.load(weight_fused[h, d], count), k, sums[2])
+
+            length = T.cast(hidden, "float32")
+            rx = 1.0 / V.libm("sqrtf", V.total(sums[0]) / length + eps)
+            rk = 1.0 / V.libm("sqrtf", V.total(sums[1]) / length + eps)
+            p = V.total(sums[2])
+            z = p * rx * rk / V.libm("sqrtf", length)
+            root = V.libm("sqrtf", T.max(clamp_value, V.libm("fabsf", z)))  # in this order, max passes a NaN on
+            g = 1.0 / (1.0 + V.libm("expf", T.if_then_else(z == 0, 0.0, V.libm("copysignf", root, -z))))
+            if save != 0:
+                dot[t, h] = p
+                gate_score[t, h] = g
+                rstd_x[t, h] = rx
+                rstd_k[t, h] = rk
+
+            for d, count in V.vectors(hidden):
+                V.prefetch(kv[t, next_key, d])
+                v = V.load(kv[t, streams, d], count)
+                y = V.fma(g, v, V.load(hidden_states[t, h, d], count)) if residual else V.splat(g) * v
+                V.store(output[t, h, d], y, count, stream)
+
+    return gate_forward
+
+
+def gate_backward(dtype: torch.dtype, streams: int, residual: bool) -> V.PrimFunc:
+    """A task is one slice of the tokens, whose weight gradient it sums in their order."""
+    tokens, hidden, slices = V.sizes("tokens", "hidden", "slices")
+    element = V.storage(dtype)
+
+    @T.prim_func
+    def gate_backward(
+        task: T.int64,
+        grad_out: T.Tensor((tokens, streams, hidden), element),
+        hidden_states: T.Tensor((tokens, streams, hidden), element),
+        kv: T.Tensor((tokens, streams + 1, hidden), element),
+        weight_fused: T.Tensor((streams, hidden), "float32"),
+        dot: T.Tensor((tokens, streams), "float32"),
+        gate_score: T.Tensor((tokens, streams), "float32"),
+        rstd_x: T.Tensor((tokens, streams), "float32"),
+        rstd_k: T.Tensor((tokens, streams), "float32"),
+        grad_hidden_states: T.Tensor((tokens, streams, hidden), element),
+        grad_kv: T.Tensor((tokens, streams + 1, hidden), element),
+        grad_w: T.Tensor((slices, streams, hidden), "float32"),
+        clamp_value: T.float32,
+        stream: T.int64,
+    ) -> None:
+        with T.Kernel(1):
+            grad_gate = T.alloc_local((streams,), V.FLOATS)
+            grad_v = T.alloc_local((1,), V.FLOATS)
+            length = T.cast(hidden, "float32")
+            for d, count in V.vectors(streams * hidden):
+                V.store(grad_w[task, 0, d], V.splat(0.0), count)
+
+            for t in T.serial(V.div(tokens * task, slices), V.div(tokens * (task + 1), slices)):
+                for h in T.unroll(streams):
+                    grad_gate[h] = V.splat(0.0)
+                for d, count in V.vectors(hidden):
+                    V.prefetch(hidden_states[t, 0, d])
+                    V.prefetch(kv[t, 0, d])
+                    v = V.load(kv[t, streams, d], count)
+                    grad_v[0] = V.splat(0.0)
+                    for h in T.unroll(streams):
+                        grad = V.load(grad_out[t, h, d], count)
+                        grad_gate[h] = V.fma(grad, v, grad_gate[h])
+                        grad_v[0] = V.fma(gate_score[t, h], grad, grad_v[0])
+                    V.store(grad_kv[t, streams, d], grad_v[0], count, stream)
+
+                for h in T.serial(streams):
+                    p, g, rx, rk = dot[t, h], gate_score[t, h], rstd_x[t, h], rstd_k[t, h]
+                    size = V.libm("fabsf", p)
+                    norm = rx * rk / V.libm("sqrtf", length)
+                    slope = 0.5 * g * (1.0 - g) * V.libm("sqrtf", norm) / V.libm("sqrtf", T.max(1e-30, size))
+                    grad_dot = T.if_then_else(size * norm < clamp_value, 0.0, V.total(grad_gate[h]) * slope)
+                    through_rx = -p * rx * rx / length
+                    through_rk = -p * rk * rk / length
+                    for d, count in V.vectors(hidden):
+                        V.prefetch(grad_out[t + 1, h, d])
+                        V.prefetch(hidden_states[t, h + 1, d])
+                        V.prefetch(kv[t, T.if_then_else(h + 1 < streams, h + 1, 2 * streams + 1), d])
+                        x = V.load(hidden_states[t, h, d], count)
+                        k = V.load(kv[t, h, d], count)
+                        w = V.load(weight_fused[h, d], count)
+                        direct = V.load(grad_out[t, h, d], count) if residual else V.splat(0.0)
+                        grad_x = V.fma(grad_dot, V.fma(through_rx, x, w * k), direct)
+                        grad_k = V.splat(grad_dot) * V.fma(through_rk, k, w * x)
+                        V.store(grad_hidden_states[t, h, d], grad_x, count, stream)
+                        V.store(grad_kv[t, h, d], grad_k, count, stream)
+                        V.store(grad_w[task, h, d], V.fma(grad_dot, x * k, V.load(grad_w[task, h, d], count)), count)
+
+    return gate_backward

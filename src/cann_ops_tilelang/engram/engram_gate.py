@@ -1,0 +1,150 @@
+"""The Engram gate, forward and backward."""
+
+import torch
+from torch import Tensor
+
+from cann_ops_tilelang.runtime import Call, check, operator
+
+
+def engram_gate_fwd(
+    hidden_states: Tensor,
+    kv: Tensor,
+    weight_fused: Tensor,
+    eps: float,
+    clamp_value: float,
+    save_for_backward: bool = True,
+    *,
+    residual: bool = True,
+) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None]:
+    """Add to each stream a value, gated by how well the stream matches its key.
+
+    For one token and stream, with x its hidden state, k its key, v the token's value, w the stream's weight and D
+    their length, in fp32:
+
+        rstd_x     = 1 / sqrt(mean(x²) + eps)
+        rstd_k     = 1 / sqrt(mean(k²) + eps)
+        dot        = Σ_d x[d] * w[d] * k[d]
+        z          = dot * rstd_x * rstd_k / sqrt(D)
+        gate_score = sigmoid(sign(z) * sqrt(max(|z|, clamp_value)))      with sign(0) = 0
+        output[d]  = x[d] + gate_score * v[d]
+
+    Args:
+        hidden_states: `(tokens, streams, hidden)`, bf16 or fp32.
+        kv: `(tokens, (streams + 1) * hidden)` or `(tokens, streams + 1, hidden)`, in the same dtype: a key for each
+            stream, then the one value that they share.
+        weight_fused: `(streams, hidden)` fp32, from `engram_fused_weight`.
+        eps: Finite, zero or more. An all-zero x or k needs it above zero, and then has a gate of 1/2.
+        clamp_value: Finite and positive.
+        save_for_backward: Whether to return the statistics. The output has the same bits either way.
+        residual: With `False` the output is `gate_score * v` alone.
+
+    Returns:
+        `(output, dot, gate_score, rstd_x, rstd_k)`. The output is like `hidden_states`. The statistics are
+        `(tokens, streams)` fp32, or `None`.
+    """
+    eps, clamp_value = _bool_as_real(eps), _bool_as_real(clamp_value)
+    return _engram_gate_fwd(hidden_states, kv, weight_fused, eps, clamp_value, save_for_backward, residual)
+
+
+def engram_gate_bwd(
+    grad_out: Tensor,
+    hidden_states: Tensor,
+    kv: Tensor,
+    weight_fused: Tensor,
+    dot: Tensor,
+    gate_score: Tensor,
+    rstd_x: Tensor,
+    rstd_k: Tensor,
+    clamp_value: float,
+    *,
+    residual: bool = True,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the gradients of `engram_gate_fwd`, from its inputs and statistics.
+
+    In the notation of the forward, with G the stream's `grad_out` and g its `gate_score`:
+
+        grad_dot  = Σ_d G[d] * v[d] * g * (1 - g) / 2 * sqrt(rstd_x * rstd_k / sqrt(D) / max(|dot|, 1e-30))
+                    or 0 where |z| < clamp_value
+        grad_x[d] = G[d] + grad_dot * (w[d] * k[d] - x[d] * dot * rstd_x² / D)
+        grad_k[d] =        grad_dot * (w[d] * x[d] - k[d] * dot * rstd_k² / D)
+        grad_v[d] = Σ_streams g * G[d]
+        grad_w[d] = Σ_tokens grad_dot * x[d] * k[d]
+
+    With `residual=False`, `grad_x` lacks its first term. `grad_out` is like `hidden_states`.
+
+    Returns:
+        `(grad_hidden_states, grad_kv, grad_w_partial)`. The first two are like their inputs. The last is
+        `(partials, streams, hidden)` fp32 and sums over axis 0 to `grad_w`; pass it to `engram_grad_w_reduce`. The
+        back end chooses the number of partials, whatever the token count.
+    """
+    clamp_value = _bool_as_real(clamp_value)
+    return _engram_gate_bwd(
+        grad_out, hidden_states, kv, weight_fused, dot, gate_score, rstd_x, rstd_k, clamp_value, residual
+    )
+
+
+@operator()
+def _engram_gate_fwd(
+    call: Call,
+    hidden_states: Tensor,
+    kv: Tensor,
+    weight_fused: Tensor,
+    eps: float,
+    clamp_value: float,
+    save_for_backward: bool,
+    residual: bool,
+) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None]:
+    shape = _check_inputs(hidden_states, kv, weight_fused, clamp_value)
+    check.not_negative("eps", eps)
+    output = call.empty(shape, hidden_states.dtype)
+    per_stream = shape[0], shape[1]
+    statistics = [call.empty(per_stream, torch.float32) if save_for_backward else None for _ in range(4)]
+    call.launch("gate_forward", hidden_states, kv, weight_fused, output, statistics, eps, clamp_value, residual)
+    dot, gate_score, rstd_x, rstd_k = statistics
+    return output, dot, gate_score, rstd_x, rstd_k
+
+
+@operator()
+def _engram_gate_bwd(
+    call: Call,
+    grad_out: Tensor,
+    hidden_states: Tensor,
+    kv: Tensor,
+    weight_fused: Tensor,
+    dot: Tensor,
+    gate_score: Tensor,
+    rstd_x: Tensor,
+    rstd_k: Tensor,
+    clamp_value: float,
+    residual: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    tokens, streams, hidden = shape = _check_inputs(hidden_states, kv, weight_fused, clamp_value)
+    check.tensor("grad_out", grad_out, (hidden_states.dtype,), shape)
+    statistics = dot, gate_score, rstd_x, rstd_k
+    for name, statistic in zip(("dot", "gate_score", "rstd_x", "rstd_k"), statistics, strict=True):
+        check.tensor(name, statistic, check.FP32, (tokens, streams))
+    gradients = (
+        call.empty(shape, hidden_states.dtype),
+        call.empty(kv.shape, kv.dtype),
+        call.empty((call.kernels.gate_partials(call.cores, streams), streams, hidden), torch.float32),
+    )
+    call.launch(
+        "gate_backward", grad_out, hidden_states, kv, weight_fused, statistics, gradients, clamp_value, residual
+    )
+    return gradients
+
+
+def _check_inputs(hidden_states: Tensor, kv: Tensor, weight_fused: Tensor, clamp_value: float) -> torch.Size:
+    shape = check.axes("hidden_states", hidden_states, check.ACTIVATIONS, "tokens", "streams", "hidden")
+    check.not_empty("hidden_states", shape, first_axis=1)
+    tokens, streams, hidden = shape
+    kv_shape = (tokens, streams + 1, hidden) if kv.ndim == 3 else (tokens, (streams + 1) * hidden)
+    check.tensor("kv", kv, (hidden_states.dtype,), kv_shape)
+    check.tensor("weight_fused", weight_fused, check.FP32, (streams, hidden))
+    check.positive("clamp_value", clamp_value)
+    return shape
+
+
+def _bool_as_real(value: float) -> float:
+    """Unlike the other families, this one takes a bool for a real, as CANN's library does."""
+    return float(value) if isinstance(value, bool) else value

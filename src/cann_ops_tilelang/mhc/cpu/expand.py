@@ -1,0 +1,47 @@
+"""The kernels of the mHC entry. A task is one token."""
+
+import tilelang.cpu.language as T
+import torch
+
+from cann_ops_tilelang.backends.cpu import dialect as V
+
+
+def expand_forward(dtype: torch.dtype, streams: int) -> V.PrimFunc:
+    tokens, hidden = V.sizes("tokens", "hidden")
+
+    @T.prim_func
+    def expand_forward(
+        t: T.int64,
+        x: T.Tensor((tokens, hidden), V.storage(dtype)),
+        output: T.Tensor((tokens, streams, hidden), V.storage(dtype)),
+        stream: T.int64,
+    ) -> None:
+        with T.Kernel(1):
+            for d, count in V.vectors(hidden):
+                V.prefetch(x[t + 1, d])
+                for m in T.unroll(streams):
+                    V.copy(output[t, m, d], x[t, d], count, stream)
+
+    return expand_forward
+
+
+def expand_backward(dtype: torch.dtype, streams: int) -> V.PrimFunc:
+    tokens, hidden = V.sizes("tokens", "hidden")
+
+    @T.prim_func
+    def expand_backward(
+        t: T.int64,
+        output_grad: T.Tensor((tokens, streams, hidden), V.storage(dtype)),
+        x_grad: T.Tensor((tokens, hidden), V.storage(dtype)),
+        stream: T.int64,
+    ) -> None:
+        with T.Kernel(1):
+            grad = T.alloc_local((1,), V.FLOATS)
+            for d, count in V.vectors(hidden):
+                grad[0] = V.splat(-0.0)  # the one zero whose addition changes nothing
+                for m in T.unroll(streams):
+                    V.prefetch(output_grad[t + 1, m, d])
+                    grad[0] += V.load(output_grad[t, m, d], count)
+                V.store(x_grad[t, d], grad[0], count, stream)
+
+    return expand_backward

@@ -1,0 +1,37 @@
+"""FP8, FP4 and MX quantization."""
+
+from cann_ops_tilelang.quant.cast_back import cast_back, per_token_cast_back
+from cann_ops_tilelang.quant.common import unpack_from_e2m1fn_x2
+from cann_ops_tilelang.quant.dynamic_mx_quant import dynamic_mx_dequant, dynamic_mx_quant
+from cann_ops_tilelang.quant.per_block_cast import (
+    per_block_cast,
+    per_block_cast_with_precomputed_sf,
+    per_block_cast_with_sf_only,
+)
+from cann_ops_tilelang.quant.per_block_cast_lossless import per_block_cast_lossless
+from cann_ops_tilelang.quant.per_channel_cast import per_channel_cast
+from cann_ops_tilelang.quant.per_token_cast import (
+    per_token_cast,
+    per_token_cast_with_precomputed_sf,
+    per_token_cast_with_sf_only,
+)
+from cann_ops_tilelang.quant.per_token_cast_and_cast_back import per_token_cast_and_cast_back
+from cann_ops_tilelang.quant.types import QuantTensor
+
+__all__ = [
+    "QuantTensor",
+    "cast_back",
+    "dynamic_mx_dequant",
+    "dynamic_mx_quant",
+    "per_block_cast",
+    "per_block_cast_lossless",
+    "per_block_cast_with_precomputed_sf",
+    "per_block_cast_with_sf_only",
+    "per_channel_cast",
+    "per_token_cast",
+    "per_token_cast_and_cast_back",
+    "per_token_cast_back",
+    "per_token_cast_with_precomputed_sf",
+    "per_token_cast_with_sf_only",
+    "unpack_from_e2m1fn_x2",
+]

@@ -1,0 +1,36 @@
+"""The dequantizing kernel, behind `cast_back` and `dynamic_mx_dequant`. A task is a run of rows."""
+
+import tilelang.cpu.language as T
+import torch
+
+from cann_ops_tilelang.backends.cpu import dialect as V
+from cann_ops_tilelang.quant.cpu import matrix, scales
+from cann_ops_tilelang.quant.cpu.variants import Encoding
+
+_PREFETCH_COLUMNS = 4096
+
+
+def dequantize(encoding: Encoding, dtype: torch.dtype) -> V.PrimFunc:
+    rows, columns = V.sizes("rows", "columns")
+
+    @T.prim_func
+    def dequantize(
+        task: T.int64,
+        data: matrix.declare("data", encoding),
+        sf: scales.declare("sf", encoding),
+        result: T.Tensor((rows, columns), V.storage(dtype)),
+        period: T.int64,
+        block_rows: T.int64,
+        task_rows: T.int64,
+        stream: T.int64,
+    ) -> None:
+        with T.Kernel(1):
+            source = matrix.reader(encoding, data, sf, columns)
+            blocks_per_batch = V.keep(scales.padded(encoding, V.ceil_div(period, block_rows)))
+            for row in T.serial(task * task_rows, T.min((task + 1) * task_rows, rows)):
+                block_row = V.keep(V.div(row, period) * blocks_per_batch + V.div(V.mod(row, period), block_rows))
+                for column, count in V.vectors(columns):
+                    matrix.prefetch(source, row, column + _PREFETCH_COLUMNS)
+                    V.store(result[row, column], matrix.load(source, row, block_row, column, count), count, stream)
+
+    return dequantize

@@ -1,0 +1,156 @@
+"""Block scales: their rules, their places in a scale tensor, and their way into a vector's lanes.
+
+A scale travels as the bits of its fp32 value, of which a packed byte is the exponent field.
+"""
+
+from collections.abc import Callable
+
+import tilelang.cpu.language as T
+
+from cann_ops_tilelang.backends.cpu import dialect as V
+from cann_ops_tilelang.quant.cpu.elements import EXPONENT, NAN
+from cann_ops_tilelang.quant.cpu.variants import WHOLE_ROW, Encoding
+from cann_ops_tilelang.quant.formats import Format, Scaling
+
+_TWO_TO_MINUS_127 = 0x00400000
+_SMALLEST_NORMAL = 0x00800000
+
+
+def declare(name: str, encoding: Encoding | None) -> V.Buffer:
+    """Declare a scale tensor with any strides. Without an encoding it is a placeholder."""
+    rows, columns, *strides = V.sizes(*(f"{name}_{size}" for size in ("rows", "columns", "pitch", "step")))
+    return T.StridedTensor((rows, columns), strides, V.storage(encoding.scale_dtype) if encoding else "float32")
+
+
+@T.macro
+def from_maxima(peak: V.Expr, element: Format, scaling: Scaling, bound: V.Expr) -> tuple[V.Expr, V.Expr]:
+    """Return the scales and multipliers of blocks, from the bits of their largest magnitudes."""
+    if scaling == "exact":
+        amax = V.maximum(V.from_bits(peak), bound)
+        scale, multiplier = V.bits(amax / V.splat(element.largest)), V.bits(V.splat(element.largest) / amax)
+    else:
+        if scaling == "ceil":
+            scale = _round_up(V.bits(V.maximum(V.from_bits(peak), bound) * V.splat(1 / element.largest)))
+        elif scaling == "mx_floor":
+            scale = V.maximum((peak & EXPONENT) - (element.emax << 23), 0)
+        else:
+            quotient = V.bits(V.from_bits(peak) / V.splat(bound))
+            smallest = _TWO_TO_MINUS_127 + 1 if scaling == "mx_ceil" else _SMALLEST_NORMAL
+            scale = V.if_less(quotient, smallest, 0, _round_up(quotient))
+        multiplier = _invert_power(scale)
+    return V.if_less(peak, EXPONENT, scale, NAN), V.if_less(peak, EXPONENT, multiplier, NAN)
+
+
+@T.macro
+def multipliers_of(scale: V.Expr, scaling: Scaling) -> V.Expr:
+    """Return the multipliers for scales that the caller gave."""
+    if scaling == "given":
+        multiplier = V.bits(V.splat(1.0) / V.from_bits(scale))
+    else:
+        power = scale & EXPONENT
+        multiplier = V.if_less(power, EXPONENT, _invert_power(power), NAN)
+    return multiplier
+
+
+def _round_up(bits: V.Expr) -> V.Expr:
+    return (bits + 0x7FFFFF) & EXPONENT
+
+
+def _invert_power(bits: V.Expr) -> V.Expr:
+    return V.maximum(V.splat(254 << 23) - bits, _TWO_TO_MINUS_127)
+
+
+def block_count(encoding: Encoding, columns: V.Expr) -> V.Expr:
+    """Return the number of blocks in a row."""
+    return 1 if encoding.width == WHOLE_ROW else V.ceil_div(columns, encoding.width)
+
+
+def padded(encoding: Encoding, blocks: V.Expr) -> V.Expr:
+    """Round a count of blocks up to whole words."""
+    return V.ceil_div(blocks, encoding.packing) * encoding.packing
+
+
+def _place(sf: V.Buffer, encoding: Encoding, i: V.Expr, j: V.Expr) -> tuple[V.Expr, V.Expr]:
+    """Return the word and the byte that hold the packed scale of block `(i, j)`."""
+    if encoding.width == 1:
+        return sf[V.div(i, encoding.packing), j], V.mod(i, encoding.packing)
+    return sf[i, V.div(j, encoding.packing)], V.mod(j, encoding.packing)
+
+
+@T.macro
+def read(sf: V.Buffer, encoding: Encoding, i: V.Expr, j: V.Expr) -> V.Expr:
+    """Return the scale of block `(i, j)`."""
+    if encoding.packing == 1:
+        scale = V.bits(sf[i, j])
+    else:
+        byte = V.load_byte(*_place(sf, encoding, i, j))
+        # The first mantissa bit turns infinity into NaN, and zero into 2^-127.
+        is_special = ((byte + 1) & 0xFE) == 0 if encoding.mx else byte == 0xFF
+        scale = (byte << 23) | (T.cast(is_special, "int32") << 22)
+    return V.keep(scale)
+
+
+@T.macro
+def write(sf: V.Buffer, encoding: Encoding, i: V.Expr, j: V.Expr, scale: V.Expr) -> None:
+    """Store the scale of block `(i, j)`."""
+    if encoding.packing == 1:
+        sf[i, j] = V.from_bits(scale)
+    else:
+        V.store_byte(*_place(sf, encoding, i, j), scale >> 23)
+
+
+@T.macro
+def write_run(
+    sf: V.Buffer,
+    encoding: Encoding,
+    i: V.Expr,
+    first: V.Expr,
+    count: V.Expr,
+    scale_of: Callable[[V.Expr], V.Expr],
+    ends_packing: V.Expr,
+) -> None:
+    """Store `scale_of(k)` for blocks `(i, first + k)`, and the padding if they are the last along the packed axis."""
+    for k in T.serial(count):
+        write(sf, encoding, i, first + k, scale_of(k))
+    if encoding.packing > 1 and encoding.width == 1:
+        for spare, k in T.grid(T.if_then_else(ends_packing, padded(encoding, i + 1) - i - 1, 0), count):
+            write(sf, encoding, i + 1 + spare, first + k, T.int32(0))
+    elif encoding.packing > 1:
+        for spare in T.serial(T.if_then_else(ends_packing, padded(encoding, first + count) - first - count, 0)):
+            write(sf, encoding, i, first + count + spare, T.int32(0))
+
+
+@T.macro
+def read_columns(sf: V.Buffer, encoding: Encoding, i: V.Expr, column: V.Expr, count: V.Expr) -> V.Expr:
+    """Return the scales of `count` neighbouring blocks that are one column wide. They must be adjacent in `sf`."""
+    if encoding.packing == 1:
+        scale = V.bits(V.load(sf[i, column], count))
+    else:
+        words = V.load(sf[V.div(i, encoding.packing), column], count)
+        power = (words >> V.splat(8 * V.mod(i, encoding.packing)) << 23) & EXPONENT
+        finite = V.maximum(power, _TWO_TO_MINUS_127) if encoding.mx else power
+        scale = V.if_less(power, EXPONENT, finite, NAN)
+    return scale
+
+
+@T.macro
+def spread(of_block: Callable[[V.Expr], V.Expr], width: int, column: V.Expr, blocks: V.Expr, aligned: bool) -> V.Expr:
+    """Return, in each lane of the vector at `column`, the integer `of_block(j)` of the block that the lane is in.
+
+    There are `blocks` blocks. `aligned` promises that `column` is a multiple of the vector's length.
+    """
+    lanes = V.lanes()
+    if width == WHOLE_ROW:
+        result = V.splat(of_block(0))
+    elif aligned and width % lanes == 0:
+        result = V.splat(of_block(V.div(column, width)))
+    elif width >= lanes or (aligned and 2 * width == lanes):
+        j = V.div(column, width)
+        inside = T.min((j + 1) * width - column, lanes)
+        result = V.if_less(V.lane_indices(), inside, of_block(j), of_block(T.min(j + 1, blocks - 1)))
+    else:
+        gathered = T.alloc_local((lanes,), "int32")
+        for lane in T.serial(lanes):
+            gathered[lane] = of_block(T.min(V.div(column + lane, width), blocks - 1))
+        result = V.load(gathered[0], lanes)
+    return result

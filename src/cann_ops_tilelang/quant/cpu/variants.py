@@ -1,0 +1,46 @@
+"""The parameters that choose a quantization kernel. All else, sizes and strides included, is passed at launch."""
+
+from typing import NamedTuple
+
+import torch
+
+from cann_ops_tilelang.quant.formats import Format, Rounding, Scaling
+
+WHOLE_ROW = 0
+"""The width of a block that spans its row, however long that is."""
+
+TILE_BLOCKS = 256
+"""The most blocks in a tile, unless they are one column wide. Their slots take 16 KiB of the L1 cache."""
+
+TILE_COLUMNS = 2048
+"""The most columns in a tile of blocks that are one column wide."""
+
+
+class Encoding(NamedTuple):
+    """How a quantized matrix is stored."""
+
+    format: Format
+    width: int
+    """The columns of a block, or `WHOLE_ROW`."""
+    scale_dtype: torch.dtype
+    mx: bool = False
+
+    @property
+    def packing(self) -> int:
+        """How many scales share an element of the scale tensor."""
+        return 1 if self.scale_dtype == torch.float32 else self.scale_dtype.itemsize
+
+
+class Cast(NamedTuple):
+    """One variant of the quantizing kernels."""
+
+    source: torch.dtype | Encoding
+    target: Encoding
+    scaling: Scaling
+    rounding: Rounding
+    writes: str
+    """`"codes"`, with the scales unless they are given; `"scales"` alone; or `"values"`, dequantized again in place."""
+
+    @property
+    def has_given_scales(self) -> bool:
+        return self.scaling in ("given", "given_exponent")

@@ -1,0 +1,124 @@
+"""Quantization with one scale for each rectangular block."""
+
+from torch import Tensor
+
+from cann_ops_tilelang.quant import blockwise, layout
+from cann_ops_tilelang.quant.types import QuantTensor
+from cann_ops_tilelang.runtime import Call, operator
+
+
+def per_block_cast(
+    x: Tensor,
+    fmt: str,
+    block_size: tuple[int, int],
+    use_tma_aligned_col_major_sf: bool = False,
+    round_sf: bool = False,
+    use_packed_ue8m0: bool = False,
+) -> QuantTensor:
+    """Quantize a matrix to FP8 or FP4, so that `x ≈ data * sf` block by block.
+
+    With Q the format's largest value and a the block's largest magnitude, but at least
+    `config.get_amax_clamp_for_quant(fmt)`, in fp32:
+
+        sf   = a / Q
+        data = x * (Q / a)        rounded to nearest, ties to even; saturating; zero keeps its sign
+
+    A block that holds a NaN or an infinity gets a NaN scale and zero codes.
+
+    Args:
+        x: `(tokens, hidden)`, bf16, fp16 or fp32.
+        fmt: `"e4m3"` (Q = 448) or `"e2m1"` (Q = 6), which needs an even `hidden`.
+        block_size: `(rows, columns)`. Blocks at the edges may be partial.
+        use_tma_aligned_col_major_sf: Store `sf` column by column. Only its strides change.
+        round_sf: Round `sf` up to a power of two, and divide by that.
+        use_packed_ue8m0: Store each scale's biased exponent as a byte, two to an int16, low byte first and padded
+            with zero. The bytes run along a row, but down a column if blocks are one wide. It needs `round_sf`.
+
+    Returns:
+        `(data, sf)`. `data` is `float8_e4m3fn` of the shape of `x`, or for e2m1 `(tokens, hidden / 2)` int8 with the
+        even column in the low nibble. Unless packed, `sf` is fp32 with one entry a block.
+    """
+    clamp = blockwise.clamp_for(fmt)
+    return _per_block_cast(x, fmt, block_size, use_tma_aligned_col_major_sf, round_sf, use_packed_ue8m0, clamp)
+
+
+def per_block_cast_with_sf_only(
+    x: Tensor,
+    fmt: str,
+    block_size: tuple[int, int],
+    use_tma_aligned_col_major_sf: bool = False,
+    round_sf: bool = False,
+    use_packed_ue8m0: bool = False,
+) -> Tensor:
+    """Return only the `sf` of `per_block_cast`."""
+    clamp = blockwise.clamp_for(fmt)
+    return _per_block_cast_with_sf_only(
+        x, fmt, block_size, use_tma_aligned_col_major_sf, round_sf, use_packed_ue8m0, clamp
+    )
+
+
+def per_block_cast_with_precomputed_sf(
+    x: Tensor,
+    fmt: str,
+    block_size: tuple[int, int],
+    sf: Tensor,
+    use_tma_aligned_col_major_sf: bool = False,
+    round_sf: bool = False,
+    use_packed_ue8m0: bool = False,
+) -> Tensor:
+    """Return the `data` of `per_block_cast` under the caller's scales: `x * (1 / sf)`, rounded and saturated.
+
+    `sf` has any layout, which its dtype and strides show, so the two layout flags need not be set. With `round_sf`
+    only its exponent is read. Only then is the result sure to equal that of the cast that made `sf`. No maximum is
+    taken, so an infinite element saturates, and a NaN element or scale gives code 0.
+    """
+    return _per_block_cast_with_precomputed_sf(
+        x, fmt, block_size, sf, use_tma_aligned_col_major_sf, round_sf, use_packed_ue8m0
+    )
+
+
+@operator()
+def _per_block_cast(
+    call: Call,
+    x: Tensor,
+    fmt: str,
+    block_size: tuple[int, int],
+    use_tma_aligned_col_major_sf: bool,
+    round_sf: bool,
+    use_packed_ue8m0: bool,
+    clamp: float,
+) -> tuple[Tensor, Tensor]:
+    element, block = layout.element_format(fmt), layout.block_size("block_size", block_size)
+    how = blockwise.recipe(round_sf, clamp)
+    return blockwise.cast(call, x, element, block, how, use_tma_aligned_col_major_sf, use_packed_ue8m0)
+
+
+@operator()
+def _per_block_cast_with_sf_only(
+    call: Call,
+    x: Tensor,
+    fmt: str,
+    block_size: tuple[int, int],
+    use_tma_aligned_col_major_sf: bool,
+    round_sf: bool,
+    use_packed_ue8m0: bool,
+    clamp: float,
+) -> Tensor:
+    element, block = layout.element_format(fmt), layout.block_size("block_size", block_size)
+    how = blockwise.recipe(round_sf, clamp)
+    return blockwise.scales_only(call, x, element, block, how, use_tma_aligned_col_major_sf, use_packed_ue8m0)
+
+
+@operator()
+def _per_block_cast_with_precomputed_sf(
+    call: Call,
+    x: Tensor,
+    fmt: str,
+    block_size: tuple[int, int],
+    sf: Tensor,
+    use_tma_aligned_col_major_sf: bool,
+    round_sf: bool,
+    use_packed_ue8m0: bool,
+) -> Tensor:
+    element, block = layout.element_format(fmt), layout.block_size("block_size", block_size)
+    return blockwise.cast_with_scales(call, x, element, block, sf, round_sf, use_packed_ue8m0)

@@ -1,0 +1,208 @@
+"""Quantization with one scale for each group of a token's channels."""
+
+import torch
+from torch import Tensor
+
+from cann_ops_tilelang.quant import blockwise, layout
+from cann_ops_tilelang.quant.formats import Format
+from cann_ops_tilelang.quant.types import QuantTensor
+from cann_ops_tilelang.runtime import Call, operator
+
+
+def per_token_cast(
+    x: Tensor | QuantTensor,
+    fmt: str,
+    num_per_channels: int,
+    x_block_size: tuple[int, int] | None = None,
+    use_tma_aligned_col_major_sf: bool = False,
+    round_sf: bool = False,
+    use_packed_ue8m0: bool = False,
+    stochastic_cast: bool = False,
+    out: QuantTensor | None = None,
+) -> QuantTensor:
+    """Quantize as `per_block_cast` does with blocks of `(1, num_per_channels)`. The last group may be short.
+
+    Args:
+        x: `(tokens, hidden)` in bf16, fp16 or fp32; or a quantized pair, which is read as its fp32 values.
+        x_block_size: The blocks of `x`, given exactly when it is a pair.
+        stochastic_cast: Round each magnitude up with a probability equal to its distance from the value below, in
+            steps. The random number is a hash of the element's position, so a call repeats.
+        out: Contiguous `(data, sf)` to fill and return, so the scales cannot be column-major. Packed scales may be
+            given as their bytes in uint8; they are returned as words.
+    """
+    data, x_sf = layout.split_pair(x) if isinstance(x, (tuple, list)) else (x, None)
+    flags = use_tma_aligned_col_major_sf, round_sf, use_packed_ue8m0, stochastic_cast
+    arguments = data, x_sf, fmt, num_per_channels, x_block_size, *flags, blockwise.clamp_for(fmt)
+    if out is None:
+        return _per_token_cast(*arguments)
+    out_data, out_sf = layout.split_pair(out, "out")
+    out_sf = _as_words("out[1]", out_sf, use_packed_ue8m0)
+    _per_token_cast_out(*arguments, out_data, out_sf)
+    return out_data, out_sf
+
+
+def per_token_cast_with_sf_only(
+    x: Tensor,
+    fmt: str,
+    num_per_channels: int,
+    use_tma_aligned_col_major_sf: bool = False,
+    round_sf: bool = False,
+    use_packed_ue8m0: bool = False,
+    out_sf: Tensor | None = None,
+) -> Tensor:
+    """Return only the `sf` of `per_token_cast`, in `out_sf` if that is given."""
+    flags = use_tma_aligned_col_major_sf, round_sf, use_packed_ue8m0
+    arguments = x, fmt, num_per_channels, *flags, blockwise.clamp_for(fmt)
+    if out_sf is None:
+        return _per_token_cast_with_sf_only(*arguments)
+    out_sf = _as_words("out_sf", out_sf, use_packed_ue8m0)
+    _per_token_cast_with_sf_only_out(*arguments, out_sf)
+    return out_sf
+
+
+def per_token_cast_with_precomputed_sf(
+    x: Tensor,
+    fmt: str,
+    num_per_channels: int,
+    sf: Tensor,
+    use_tma_aligned_col_major_sf: bool = False,
+    round_sf: bool = False,
+    use_packed_ue8m0: bool = False,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Quantize under the caller's scales as `per_block_cast_with_precomputed_sf` does, into `out` if that is given.
+
+    `sf` is as `per_token_cast` returns it, or in the storage form that the flags describe: transposed if column-major,
+    then viewed as uint8 if packed.
+    """
+    sf = _as_words("sf", sf, use_packed_ue8m0)
+    arguments = x, fmt, num_per_channels, sf, use_tma_aligned_col_major_sf, round_sf, use_packed_ue8m0
+    if out is None:
+        return _per_token_cast_with_precomputed_sf(*arguments)
+    _per_token_cast_with_precomputed_sf_out(*arguments, out)
+    return out
+
+
+@operator()
+def _per_token_cast(
+    call: Call,
+    x: Tensor,
+    x_sf: Tensor | None,
+    fmt: str,
+    num_per_channels: int,
+    x_block_size: tuple[int, int] | None,
+    use_tma_aligned_col_major_sf: bool,
+    round_sf: bool,
+    use_packed_ue8m0: bool,
+    stochastic_cast: bool,
+    clamp: float,
+) -> tuple[Tensor, Tensor]:
+    source = blockwise.source(x, x_sf, "x_block_size", x_block_size)
+    how = blockwise.recipe(round_sf, clamp, stochastic_cast)
+    element, block = _groups(fmt, num_per_channels)
+    return blockwise.cast(call, source, element, block, how, use_tma_aligned_col_major_sf, use_packed_ue8m0)
+
+
+@operator("out", "out_sf")
+def _per_token_cast_out(
+    call: Call,
+    x: Tensor,
+    x_sf: Tensor | None,
+    fmt: str,
+    num_per_channels: int,
+    x_block_size: tuple[int, int] | None,
+    use_tma_aligned_col_major_sf: bool,
+    round_sf: bool,
+    use_packed_ue8m0: bool,
+    stochastic_cast: bool,
+    clamp: float,
+    out: Tensor,
+    out_sf: Tensor,
+) -> None:
+    source = blockwise.source(x, x_sf, "x_block_size", x_block_size)
+    how = blockwise.recipe(round_sf, clamp, stochastic_cast)
+    element, block = _groups(fmt, num_per_channels)
+    blockwise.cast(call, source, element, block, how, use_tma_aligned_col_major_sf, use_packed_ue8m0, (out, out_sf))
+
+
+@operator()
+def _per_token_cast_with_sf_only(
+    call: Call,
+    x: Tensor,
+    fmt: str,
+    num_per_channels: int,
+    use_tma_aligned_col_major_sf: bool,
+    round_sf: bool,
+    use_packed_ue8m0: bool,
+    clamp: float,
+) -> Tensor:
+    (element, block), how = _groups(fmt, num_per_channels), blockwise.recipe(round_sf, clamp)
+    return blockwise.scales_only(call, x, element, block, how, use_tma_aligned_col_major_sf, use_packed_ue8m0)
+
+
+@operator("out_sf")
+def _per_token_cast_with_sf_only_out(
+    call: Call,
+    x: Tensor,
+    fmt: str,
+    num_per_channels: int,
+    use_tma_aligned_col_major_sf: bool,
+    round_sf: bool,
+    use_packed_ue8m0: bool,
+    clamp: float,
+    out_sf: Tensor,
+) -> None:
+    (element, block), how = _groups(fmt, num_per_channels), blockwise.recipe(round_sf, clamp)
+    blockwise.scales_only(call, x, element, block, how, use_tma_aligned_col_major_sf, use_packed_ue8m0, out_sf)
+
+
+@operator()
+def _per_token_cast_with_precomputed_sf(
+    call: Call,
+    x: Tensor,
+    fmt: str,
+    num_per_channels: int,
+    sf: Tensor,
+    use_tma_aligned_col_major_sf: bool,
+    round_sf: bool,
+    use_packed_ue8m0: bool,
+) -> Tensor:
+    sf = _untransposed(sf, x, use_tma_aligned_col_major_sf)
+    return blockwise.cast_with_scales(call, x, *_groups(fmt, num_per_channels), sf, round_sf, use_packed_ue8m0)
+
+
+@operator("out")
+def _per_token_cast_with_precomputed_sf_out(
+    call: Call,
+    x: Tensor,
+    fmt: str,
+    num_per_channels: int,
+    sf: Tensor,
+    use_tma_aligned_col_major_sf: bool,
+    round_sf: bool,
+    use_packed_ue8m0: bool,
+    out: Tensor,
+) -> None:
+    sf = _untransposed(sf, x, use_tma_aligned_col_major_sf)
+    blockwise.cast_with_scales(call, x, *_groups(fmt, num_per_channels), sf, round_sf, use_packed_ue8m0, out)
+
+
+def _groups(fmt: str, num_per_channels: int) -> tuple[Format, tuple[int, int]]:
+    return layout.element_format(fmt), (1, layout.group_size("num_per_channels", num_per_channels))
+
+
+def _as_words(name: str, sf: Tensor, packed: bool) -> Tensor:
+    """View packed scales that come as bytes as the words that the operators take."""
+    if not (packed and isinstance(sf, Tensor) and sf.dtype == torch.uint8):
+        return sf
+    if sf.ndim != 2 or sf.shape[1] % 2 or not sf.is_contiguous():
+        raise ValueError(f"{name} in uint8 must be a contiguous matrix of whole words, got shape {tuple(sf.shape)}")
+    return sf.view(Call.scale_word)
+
+
+def _untransposed(sf: Tensor, x: Tensor, column_major: bool) -> Tensor:
+    """Undo the transposition of column-major scales in storage form. If they are square, their strides show it."""
+    if not column_major or sf.ndim != 2:
+        return sf
+    is_stored = sf.stride(1) == 1 if sf.shape[0] == sf.shape[1] else sf.shape[1] == layout.values(x)[0]
+    return sf.T if is_stored else sf

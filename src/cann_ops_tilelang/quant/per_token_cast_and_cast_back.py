@@ -1,0 +1,30 @@
+"""Quantization and its inverse in one pass, in place."""
+
+from torch import Tensor
+
+from cann_ops_tilelang.quant import blockwise, layout
+from cann_ops_tilelang.runtime import Call, operator
+
+
+def per_token_cast_and_cast_back(x: Tensor, fmt: str, num_per_channels: int, round_sf: bool = False) -> None:
+    """Replace `x` by what `per_token_cast` and then `per_token_cast_back` make of it, bit for bit.
+
+    Args:
+        x: `(tokens, hidden)`, bf16, fp16 or fp32. Each row is contiguous; the rows may be spaced apart.
+        fmt: `"e4m3"` or `"e2m1"`.
+        num_per_channels: The size of a group. The last of a row may be short.
+        round_sf: Round each scale up to a power of two.
+    """
+    _per_token_cast_and_cast_back(x, fmt, num_per_channels, round_sf, blockwise.clamp_for(fmt))
+
+
+@operator("x")
+def _per_token_cast_and_cast_back(
+    call: Call, x: Tensor, fmt: str, num_per_channels: int, round_sf: bool, clamp: float
+) -> None:
+    rows, columns = layout.values(x)
+    element, group = layout.element_format(fmt), layout.group_size("num_per_channels", num_per_channels)
+    if not x.is_contiguous() and ((columns > 1 and x.stride(1) != 1) or (rows > 1 and x.stride(0) < columns)):
+        raise ValueError(f"x is written, so its rows must be contiguous and apart, got strides {x.stride()}")
+    if x.numel():
+        call.launch("round_trip", x, element, group, blockwise.recipe(round_sf, clamp))

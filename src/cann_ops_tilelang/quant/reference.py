@@ -1,0 +1,330 @@
+"""The quantization operators in plain PyTorch.
+
+They are written for plainness, and by other methods than the kernels: rounding searches a table of the format's values
+in float64, and exponents come from `frexp`.
+"""
+
+import functools
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from cann_ops_tilelang import config
+from cann_ops_tilelang.quant import layout, mx_arguments
+from cann_ops_tilelang.quant.cast_back import OUTPUT_DTYPES
+from cann_ops_tilelang.quant.formats import E2M1, E4M3, E5M2, Format, Rounding
+from cann_ops_tilelang.quant.types import QuantTensor
+
+
+def per_block_cast(
+    x: Tensor,
+    fmt: str,
+    block_size: tuple[int, int],
+    use_tma_aligned_col_major_sf: bool = False,
+    round_sf: bool = False,
+    use_packed_ue8m0: bool = False,
+    rounding: Rounding = "rint",
+) -> QuantTensor:
+    """See `cann_ops_tilelang.per_block_cast`."""
+    element = layout.element_format(fmt)
+    amax = _block_maxima(x.float().abs(), block_size).clamp_min(config.get_amax_clamp_for_quant(fmt))
+    largest = torch.full_like(amax, element.largest)  # PyTorch may divide by a scalar through its reciprocal
+    if round_sf:
+        sf = torch.exp2(_ceil_log2(amax.double() / element.largest)).float()
+        multiplier = 1 / sf
+    else:
+        sf, multiplier = amax / largest, largest / amax
+    sf, multiplier = (torch.where(amax.isfinite(), value, torch.nan) for value in (sf, multiplier))
+    data = _scale_and_encode(x, multiplier, block_size, element, rounding)
+    return data, store_scales(sf, block_size, use_tma_aligned_col_major_sf, torch.int16 if use_packed_ue8m0 else None)
+
+
+def per_block_cast_with_sf_only(
+    x: Tensor,
+    fmt: str,
+    block_size: tuple[int, int],
+    use_tma_aligned_col_major_sf: bool = False,
+    round_sf: bool = False,
+    use_packed_ue8m0: bool = False,
+) -> Tensor:
+    """See `cann_ops_tilelang.per_block_cast_with_sf_only`."""
+    return per_block_cast(x, fmt, block_size, use_tma_aligned_col_major_sf, round_sf, use_packed_ue8m0)[1]
+
+
+def per_block_cast_with_precomputed_sf(
+    x: Tensor,
+    fmt: str,
+    block_size: tuple[int, int],
+    sf: Tensor,
+    use_tma_aligned_col_major_sf: bool = False,
+    round_sf: bool = False,
+    use_packed_ue8m0: bool = False,
+) -> Tensor:
+    """See `cann_ops_tilelang.per_block_cast_with_precomputed_sf`."""
+    scale = load_scales(sf, block_size, x.shape)
+    if round_sf:
+        scale = torch.where(scale.isfinite(), torch.exp2(_floor_log2(scale)).float(), torch.nan)
+    return _scale_and_encode(x, 1 / scale, block_size, layout.element_format(fmt), "rint")
+
+
+def per_block_cast_lossless(
+    x: QuantTensor,
+    fmt: str,
+    x_block_size: tuple[int, int],
+    out_block_size: tuple[int, int],
+    use_tma_aligned_col_major_sf: bool = False,
+    round_sf: bool = False,
+    use_packed_ue8m0: bool = False,
+) -> QuantTensor:
+    """See `cann_ops_tilelang.per_block_cast_lossless`. The input must meet its precondition."""
+    unscaled = decode(x[0], E2M1)
+    x_scales = load_scales(x[1], x_block_size, unscaled.shape)
+    ratio = out_block_size[0] // x_block_size[0], out_block_size[1] // x_block_size[1]
+    largest = _block_maxima(x_scales.abs(), ratio)
+    sf = torch.where(largest >= 2.0**-120, torch.exp2(_floor_log2(largest) - 6), 0)
+    shift = _repeat(x_scales, x_block_size, unscaled.shape) / _repeat(sf, out_block_size, unscaled.shape)
+    data = _store_codes(encode(torch.where(unscaled == 0, unscaled, unscaled * shift), E4M3), E4M3, torch.int8)
+    word = torch.int16 if use_packed_ue8m0 else None
+    return data, store_scales(sf.float(), out_block_size, use_tma_aligned_col_major_sf, word)
+
+
+def cast_back(x: QuantTensor, fmt: str, x_block_size: tuple[int, int], x_special_fmt: None = None) -> Tensor:
+    """See `cann_ops_tilelang.cast_back`."""
+    unscaled = decode(x[0], E2M1 if x[0].dtype == torch.int8 else E4M3).float()
+    scale = _repeat(load_scales(x[1], x_block_size, unscaled.shape), x_block_size, unscaled.shape)
+    return (unscaled * scale).to(OUTPUT_DTYPES[fmt])
+
+
+def per_token_cast_back(x: QuantTensor, fmt: str, num_per_channels: int, x_special_fmt: None = None) -> Tensor:
+    """See `cann_ops_tilelang.per_token_cast_back`."""
+    return cast_back(x, fmt, (1, num_per_channels))
+
+
+def per_token_cast(
+    x: Tensor | QuantTensor,
+    fmt: str,
+    num_per_channels: int,
+    x_block_size: tuple[int, int] | None = None,
+    use_tma_aligned_col_major_sf: bool = False,
+    round_sf: bool = False,
+    use_packed_ue8m0: bool = False,
+    stochastic_cast: bool = False,
+) -> QuantTensor:
+    """See `cann_ops_tilelang.per_token_cast`."""
+    flags = use_tma_aligned_col_major_sf, round_sf, use_packed_ue8m0
+    rounding: Rounding = "stochastic" if stochastic_cast else "rint"
+    return per_block_cast(_values(x, x_block_size), fmt, (1, num_per_channels), *flags, rounding)
+
+
+def per_token_cast_with_sf_only(
+    x: Tensor,
+    fmt: str,
+    num_per_channels: int,
+    use_tma_aligned_col_major_sf: bool = False,
+    round_sf: bool = False,
+    use_packed_ue8m0: bool = False,
+) -> Tensor:
+    """See `cann_ops_tilelang.per_token_cast_with_sf_only`."""
+    return per_block_cast(x, fmt, (1, num_per_channels), use_tma_aligned_col_major_sf, round_sf, use_packed_ue8m0)[1]
+
+
+def per_token_cast_with_precomputed_sf(
+    x: Tensor,
+    fmt: str,
+    num_per_channels: int,
+    sf: Tensor,
+    use_tma_aligned_col_major_sf: bool = False,
+    round_sf: bool = False,
+    use_packed_ue8m0: bool = False,
+) -> Tensor:
+    """See `cann_ops_tilelang.per_token_cast_with_precomputed_sf`. `sf` is as `per_token_cast` returns it."""
+    return per_block_cast_with_precomputed_sf(x, fmt, (1, num_per_channels), sf, round_sf=round_sf)
+
+
+def per_token_cast_and_cast_back(x: Tensor, fmt: str, num_per_channels: int, round_sf: bool = False) -> None:
+    """See `cann_ops_tilelang.per_token_cast_and_cast_back`."""
+    even = F.pad(x, (0, x.shape[1] % 2))  # so that 4-bit codes can be packed
+    pair = per_token_cast(even, fmt, num_per_channels, round_sf=round_sf)
+    x.copy_(per_token_cast_back(pair, "fp32", num_per_channels)[:, : x.shape[1]])
+
+
+def per_channel_cast(
+    x: Tensor | QuantTensor,
+    fmt: str,
+    num_per_tokens: int,
+    round_sf: bool = False,
+    num_per_channels: int | None = None,
+    use_packed_ue8m0: bool = False,
+) -> QuantTensor:
+    """See `cann_ops_tilelang.per_channel_cast`."""
+    values = _values(x, None if num_per_channels is None else (1, num_per_channels))
+    return per_block_cast(values, fmt, (num_per_tokens, 1), False, round_sf, use_packed_ue8m0)
+
+
+def dynamic_mx_quant(
+    x: Tensor,
+    *,
+    axis: int = -1,
+    round_mode: str = "rint",
+    dst_type: torch.dtype | int = torch.float4_e2m1fn_x2,
+    block_size: int = 32,
+    scale_alg: int | None = 0,
+    dst_type_max: float = 0.0,
+) -> tuple[Tensor, Tensor]:
+    """See `cann_ops_tilelang.dynamic_mx_quant`."""
+    number = mx_arguments.type_number("dst_type", dst_type)
+    axis, element, how = mx_arguments.quantization(
+        x, axis, round_mode, number, block_size, scale_alg or 0, dst_type_max
+    )
+    rows = x.movedim(axis, -1).float()
+    length, pairs = rows.shape[-1], -(-rows.shape[-1] // (2 * block_size))
+    blocks = F.pad(rows, (0, 2 * pairs * block_size - length)).unflatten(-1, (2 * pairs, block_size))
+    amax = blocks.abs().amax(-1)
+    if how.scaling == "mx_floor":
+        exponent = torch.where(amax == 0, -127, _floor_log2(amax) - element.emax)
+    else:
+        quotient = amax / torch.full_like(amax, how.bound)
+        is_small = quotient == 0 if how.scaling == "mx_ceil" else quotient < 2.0**-126
+        exponent = torch.where(is_small, -127, _ceil_log2(quotient))
+    exponent = torch.where(amax.isfinite(), exponent.clamp_min(-127), torch.nan)
+    codes = encode(blocks.double() * torch.exp2(-exponent)[..., None], element, how.rounding)
+    y = _store_codes(codes.flatten(-2)[..., :length].movedim(-1, axis), element, torch.uint8)
+    mxscale = (exponent + 127).nan_to_num(255).to(torch.uint8).unflatten(-1, (pairs, 2)).movedim(-2, axis)
+    return y, mxscale.contiguous()
+
+
+def dynamic_mx_dequant(
+    y: Tensor,
+    mxscale: Tensor,
+    *,
+    axis: int = -1,
+    src_type: torch.dtype | int = torch.float4_e2m1fn_x2,
+    block_size: int = 32,
+    out_dtype: torch.dtype = torch.bfloat16,
+) -> Tensor:
+    """See `cann_ops_tilelang.dynamic_mx_dequant`."""
+    number = mx_arguments.type_number("src_type", src_type)
+    axis, element, shape = mx_arguments.dequantization(y, mxscale, axis, number, block_size, out_dtype)
+    exponents = mxscale.view(torch.uint8).movedim(-1, axis + 1).flatten(axis, axis + 1).double()
+    scale = torch.where(exponents == 255, torch.nan, torch.exp2(exponents - 127))
+    product = decode(y, element) * scale.repeat_interleave(block_size, axis).narrow(axis, 0, shape[axis])
+    return product.to(out_dtype).contiguous()
+
+
+def encode(values: Tensor, element: Format, rounding: Rounding = "rint") -> Tensor:
+    """Return the code of each value as a uint8. Magnitudes saturate, and NaN gives 0."""
+    table = _magnitudes(element)
+    table = table[table <= element.largest]
+    values = torch.where(values.isnan(), 0, values.double()).contiguous()
+    is_negative, magnitude = values.signbit(), values.abs().clamp_max(element.largest)
+    below = torch.searchsorted(table, magnitude, right=True) - 1
+    fraction = (magnitude - table[below]) / F.pad(table.diff(), (0, 1), value=1)[below]
+    if rounding == "rint":
+        goes_up = (fraction > 0.5) | ((fraction == 0.5) & (below % 2 == 1))
+    elif rounding == "round":
+        goes_up = fraction >= 0.5
+    elif rounding == "floor":
+        goes_up = is_negative & (fraction > 0)
+    else:
+        goes_up = _uniform(values.numel()).view(values.shape) < fraction
+    return (below + goes_up + is_negative * len(_magnitudes(element))).to(torch.uint8)
+
+
+def decode(data: Tensor, element: Format) -> Tensor:
+    """Return the float64 values of stored codes."""
+    codes = data.view(torch.uint8)
+    if element.bits == 4:
+        codes = torch.stack([codes % 16, codes // 16], -1).flatten(-2)
+    return torch.cat([_magnitudes(element), -_magnitudes(element)])[codes.int()]
+
+
+def store_scales(sf: Tensor, block: tuple[int, int], column_major: bool, word: torch.dtype | None) -> Tensor:
+    """Lay out one fp32 scale a block, packed into `word` unless that is `None`."""
+    if word is not None:
+        exponents = torch.where(sf == 0, 0, _floor_log2(sf) + 127).where(sf.isfinite(), 255).long()
+        along = exponents.T if block[1] == 1 else exponents
+        words = -(-along.shape[1] // word.itemsize)
+        grouped = F.pad(along, (0, words * word.itemsize - along.shape[1])).unflatten(1, (words, word.itemsize))
+        packed = (grouped * 256 ** torch.arange(word.itemsize)).sum(-1).to(word)
+        sf = packed.T if block[1] == 1 else packed
+    if column_major:
+        return torch.empty(sf.shape[::-1], dtype=sf.dtype).T.copy_(sf)
+    return torch.empty(sf.shape, dtype=sf.dtype).copy_(sf)
+
+
+def load_scales(sf: Tensor, block: tuple[int, int], shape: torch.Size) -> Tensor:
+    """Return one fp32 scale a block of a matrix of `shape`, from any layout."""
+    if sf.dtype == torch.float32:
+        return sf
+    along = sf.T if block[1] == 1 else sf
+    exponents = (along.long()[..., None] // 256 ** torch.arange(sf.itemsize) % 256).flatten(1)
+    exponents = (exponents.T if block[1] == 1 else exponents)[: -(-shape[0] // block[0]), : -(-shape[1] // block[1])]
+    return torch.exp2(exponents.double() - 127).where(exponents > 0, 0).where(exponents < 255, torch.nan).float()
+
+
+@functools.cache
+def _magnitudes(element: Format) -> Tensor:
+    """Return the value of each code without a sign."""
+    fractions = 2**element.mantissa
+    values = []
+    for code in range(2 ** (element.bits - 1)):
+        field, fraction = divmod(code, fractions)
+        significand = fraction / fractions + (1 if field else 0)
+        values.append(significand * 2.0 ** (field - element.bias if field else element.emin))
+    if element == E4M3:
+        values[0x7F] = math.nan
+    if element == E5M2:
+        values[0x7C:] = math.inf, math.nan, math.nan, math.nan
+    return torch.tensor(values, dtype=torch.float64)
+
+
+def _uniform(count: int) -> Tensor:
+    state = (torch.arange(count) + 0x9E3779B9) % 2**32
+    state ^= state * 2**13 % 2**32
+    state ^= state // 2**17
+    state ^= state * 2**5 % 2**32
+    return (state % 2**23).double() / 2**23
+
+
+def _values(x: Tensor | QuantTensor, block: tuple[int, int] | None) -> Tensor:
+    if isinstance(x, Tensor):
+        return x
+    if block is None:
+        raise ValueError("a quantized pair needs its block size")
+    return cast_back(x, "fp32", block)
+
+
+def _scale_and_encode(
+    x: Tensor, multiplier: Tensor, block: tuple[int, int], element: Format, rounding: Rounding
+) -> Tensor:
+    return _store_codes(encode(x.float() * _repeat(multiplier, block, x.shape), element, rounding), element, torch.int8)
+
+
+def _store_codes(codes: Tensor, element: Format, packed_dtype: torch.dtype) -> Tensor:
+    if element.bits == 4:
+        codes = codes[..., 0::2] + 16 * codes[..., 1::2]
+    return codes.contiguous().view(element.float_dtype or packed_dtype)
+
+
+def _block_maxima(magnitudes: Tensor, block: tuple[int, int]) -> Tensor:
+    for axis, size in enumerate(block):
+        length = magnitudes.shape[axis]
+        size = max(min(size, length), 1)
+        padded = F.pad(magnitudes, (0, -length % size) if axis else (0, 0, 0, -length % size))
+        magnitudes = padded.unflatten(axis, (-(-length // size), size)).amax(axis + 1)
+    return magnitudes
+
+
+def _repeat(per_block: Tensor, block: tuple[int, int], shape: torch.Size) -> Tensor:
+    return per_block[torch.arange(shape[0]) // block[0]][:, torch.arange(shape[1]) // block[1]]
+
+
+def _floor_log2(values: Tensor) -> Tensor:
+    return torch.frexp(values.double()).exponent.double() - 1
+
+
+def _ceil_log2(values: Tensor) -> Tensor:
+    significand, exponent = torch.frexp(values.double())
+    return exponent.double() - (significand == 0.5).double()
