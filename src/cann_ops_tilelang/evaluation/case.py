@@ -1,0 +1,142 @@
+"""What the case list is made of."""
+
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+Arguments = dict[str, Any]
+Layout = Literal["dense", "spaced", "transposed"]
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One way to call an operator."""
+
+    parameters: Mapping[str, Any]
+    """For the operator's `arguments` function."""
+    layout: Layout = "dense"
+    """How the inputs lie in memory: contiguous, with gaps between rows and an offset, or with the axes reversed."""
+    portable: bool = True
+    """Whether every back end must take it. An accelerator may refuse the others with `NotImplementedError`."""
+
+
+def everywhere(layout: Layout = "dense", **parameters: Any) -> Variant:
+    """Return a variant that every back end takes."""
+    return Variant(parameters, layout)
+
+
+def on_cpu(layout: Layout = "dense", **parameters: Any) -> Variant:
+    """Return a variant that only the CPU is bound to take."""
+    return Variant(parameters, layout, portable=False)
+
+
+@dataclass(frozen=True, eq=False)
+class Operator:
+    """An operator's entry in the case list."""
+
+    function: Callable[..., Any]
+    reference: Callable[..., Any]
+    arguments: Callable[..., Arguments]
+    """Makes keyword arguments from a variant's parameters, with PyTorch's generator. `dtype` defaults to bf16."""
+    checks: Sequence[Variant]
+    benchmarks: Sequence[Variant]
+    """The first is the one that a quick run takes."""
+    formula: Callable[..., Any] | None = None
+    """The rival in benchmarks, where that is not the reference: plain fp32, as a competent user would write it."""
+    results: Sequence[str] = ()
+    """The names of the tensors returned."""
+    writes: Sequence[str] = ()
+    """The arguments that are overwritten."""
+    updates: Sequence[str] = ()
+    """The arguments that are read and written."""
+    partials: Sequence[str] = ()
+    """The outputs of which only the sum over axis 0 is defined."""
+    tolerance: float | None = None
+    """The bound on `compare.diff`, or `None` for equal bytes."""
+    decodes: bool = False
+    """Whether the outputs are decoded values, in which all NaNs count as the same."""
+    streaming: bool = False
+    block: Callable[[Arguments, str, Tensor, tuple[int, ...]], tuple[int, ...]] | None = None
+    """Gives the block of an element, from the arguments and the output's name, tensor and index."""
+    dtype: str = "bf16"
+    """That of the main input, where a variant names none."""
+
+    @property
+    def name(self) -> str:
+        return self.function.__name__
+
+    def outputs(self, arguments: Arguments, returned: Any) -> dict[str, Tensor | None]:
+        """Name everything that a call produced."""
+        results = () if returned is None else returned if isinstance(returned, tuple) else (returned,)
+        named = dict(zip(self.results, results, strict=True))
+        return named | {name: arguments[name] for name in (*self.writes, *self.updates)}
+
+
+@dataclass(frozen=True)
+class Case:
+    """A variant of an operator."""
+
+    operator: Operator
+    variant: Variant
+
+    @property
+    def label(self) -> str:
+        """The parameters, as `name=value` fields."""
+        fields = [f"{name}={_text(value)}" for name, value in self.variant.parameters.items()]
+        return ",".join(fields if self.variant.layout == "dense" else [*fields, f"layout={self.variant.layout}"])
+
+    @property
+    def id(self) -> str:
+        return f"{self.operator.name}[{self.label}]"
+
+    @property
+    def dtype(self) -> str:
+        return self.variant.parameters.get("dtype", self.operator.dtype)
+
+    def arguments(self, seed: int = 0) -> Arguments:
+        """Return CPU arguments that depend on the seed and this case alone."""
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed((seed + zlib.crc32(self.id.encode())) % 2**63)
+            return self.operator.arguments(**self.variant.parameters)
+
+
+def tensors(arguments: Arguments) -> Iterator[tuple[str, Tensor]]:
+    """Yield each tensor argument with its name. Those of a quantized pair `x` are `x.data` and `x.sf`."""
+    for name, value in arguments.items():
+        if isinstance(value, Tensor):
+            yield name, value
+        elif _is_pair(value):
+            yield from ((f"{name}.data", value[0]), (f"{name}.sf", value[1]))
+
+
+def map_tensors(change: Callable[[str, Tensor], Any], arguments: Arguments) -> Arguments:
+    """Return the arguments with `change(name, tensor)` in place of each tensor."""
+    changed = {name: change(name, tensor) for name, tensor in tensors(arguments)}
+    return {
+        name: (changed[f"{name}.data"], changed[f"{name}.sf"]) if _is_pair(value) else changed.get(name, value)
+        for name, value in arguments.items()
+    }
+
+
+def _is_pair(value: object) -> bool:
+    return isinstance(value, tuple) and isinstance(value[0], Tensor)
+
+
+def _text(value: object) -> str:
+    if isinstance(value, NamedMatrix):
+        return value.name
+    return "x".join(map(str, value)) if isinstance(value, tuple) else str(value)
+
+
+@dataclass(frozen=True)
+class NamedMatrix:
+    """Real values, which the casts take as their `fill` in place of random ones."""
+
+    name: str
+    tensor: Tensor

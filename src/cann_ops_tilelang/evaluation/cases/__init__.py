@@ -1,0 +1,22 @@
+"""The case list: for each operator, how to call it, judge it and time it. Tests and the command line all read it."""
+
+from collections.abc import Iterable
+
+from cann_ops_tilelang.evaluation.case import Case, Operator
+from cann_ops_tilelang.evaluation.cases import casts, engram, mhc, mx
+
+OPERATORS = {operator.name: operator for family in (engram, mhc, casts, mx) for operator in family.OPERATORS}
+
+
+def operators(names: Iterable[str] = ()) -> list[Operator]:
+    """Return the operators named, or all of them."""
+    for name in (names := list(dict.fromkeys(names))):
+        if name not in OPERATORS:
+            raise ValueError(f"there is no operator {name!r}; choose from {', '.join(OPERATORS)}")
+    return [OPERATORS[name] for name in names or OPERATORS]
+
+
+def checks(names: Iterable[str] = (), dtype: str | None = None, matching: str = "") -> list[Case]:
+    """Return the cases that check these operators, limited to one dtype and to labels that hold `matching`."""
+    cases = [Case(operator, variant) for operator in operators(names) for variant in operator.checks]
+    return [case for case in cases if dtype in (None, case.dtype) and matching in case.label]

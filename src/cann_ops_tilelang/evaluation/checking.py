@@ -1,0 +1,42 @@
+"""Running a case against its reference."""
+
+import torch
+from torch import Tensor
+
+from cann_ops_tilelang.evaluation import compare
+from cann_ops_tilelang.evaluation.case import Arguments, Layout, Operator, map_tensors, tensors
+from cann_ops_tilelang.evaluation.fences import Fences
+from cann_ops_tilelang.runtime.call import allocating_with
+
+
+def expected_outputs(operator: Operator, arguments: Arguments) -> dict[str, Tensor | None]:
+    """Run the reference. `arguments` stay as they are."""
+    written = (*operator.writes, *operator.updates)
+    own = map_tensors(lambda name, tensor: tensor.clone() if name in written else tensor, arguments)
+    return operator.outputs(own, operator.reference(**own))
+
+
+def faults(operator: Operator, arguments: Arguments, device: torch.device, layout: Layout = "dense") -> list[str]:
+    """Run an operator on fenced copies of CPU arguments, with dirty outputs, and return all that it got wrong."""
+    fences = Fences()
+
+    def place(name: str, tensor: Tensor) -> Tensor:
+        if name in operator.writes:
+            return fences.empty(tensor.shape, tensor.dtype, device)
+        return fences.place(tensor, device, "dense" if name in operator.updates else layout)
+
+    placed = map_tensors(place, arguments)
+    with allocating_with(fences.empty):
+        outputs = operator.outputs(placed, operator.function(**placed))
+
+    found = [
+        compare.judge(operator, arguments, name, None if (actual := outputs[name]) is None else actual.cpu(), expected)
+        for name, expected in expected_outputs(operator, arguments).items()
+    ]
+    for (name, before), (_, after) in zip(tensors(arguments), tensors(placed), strict=True):
+        is_input = name not in operator.writes and name not in operator.updates
+        if is_input and not torch.equal(compare.bits(before), compare.bits(after).cpu()):
+            found.append(f"the input {name} was changed")
+    if not fences.are_intact():
+        found.append("bytes outside a tensor were written")
+    return [fault for fault in found if fault]
