@@ -5,7 +5,7 @@ import re
 SOURCE_NAME = "generated.asc"
 ENTRY = "ascend_sim_entry"
 
-_FUNCTION = re.compile(r'(__simd_vf__|__simt_vf__|extern "C" __global__) .*\{$')
+_FUNCTION = re.compile(r'(__simd_vf__|__simt_vf__|extern "C") .*\{$')
 _POINTER = re.compile(r"__(ubuf|gm)__ \w+ ?\* ?(?:__restrict__ )?(\w+)")
 _UB_ADDRESS = re.compile(r"(\(__ubuf__ \w+ \*\))(\d+);")
 # The ways in which TileLang starts an access through a pointer, each up to its opening bracket.

@@ -9,6 +9,7 @@
 #define __global__
 #define __gm__
 #define __launch_bounds__(threads)
+#define __schedmode__(mode)
 #define __simd_callee__
 #define __simd_vf__
 #define __simt_callee__
