@@ -121,6 +121,18 @@ def cpu_threads() -> int:
     return min(threads, cores, _vector_cores(cores))
 
 
+def cpu_settings() -> tuple[object, ...]:
+    """Return a value that changes with every setting that a CPU launch reads, but for PyTorch's thread count."""
+    # The dictionary behind `os.environ`, whose own look-up of a missing name takes as long as a small kernel.
+    read = vars(os.environ)["_data"].get
+    return (
+        _settings.ai_cores,
+        read(b"OPS_TILELANG_CPU_ISA"),
+        read(b"OPS_TILELANG_NUM_VECTOR_CORES"),
+        read(b"OPS_TILELANG_PRINT_KERNEL_SOURCE"),
+    )
+
+
 def should_print_kernel_source() -> bool:
     """Tell whether `OPS_TILELANG_PRINT_KERNEL_SOURCE` asks for the generated source at each launch."""
     return os.environ.get("OPS_TILELANG_PRINT_KERNEL_SOURCE", "").lower() in ("1", "true", "yes", "on")

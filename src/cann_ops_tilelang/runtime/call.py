@@ -45,8 +45,8 @@ class Call:
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         """Allocate a contiguous result."""
-        if _override.allocator is not None:
-            return _override.allocator(shape, dtype, self.device)
+        if override.allocator is not None:
+            return override.allocator(shape, dtype, self.device)
         if self.backend == "cpu":
             return cpu.empty(shape, dtype)
         return torch.empty(shape, dtype=dtype, device=self.device)
@@ -74,17 +74,17 @@ class _Override(threading.local):
     allocator: Allocator | None = None
 
 
-_override = _Override()
+override = _Override()
 
 
 @contextmanager
 def allocating_with(allocator: Allocator) -> Iterator[None]:
     """Take this thread's results from `allocator`, so that a checker can dirty them and fence them."""
-    outer, _override.allocator = _override.allocator, allocator
+    outer, override.allocator = override.allocator, allocator
     try:
         yield
     finally:
-        _override.allocator = outer
+        override.allocator = outer
 
 
 @functools.cache

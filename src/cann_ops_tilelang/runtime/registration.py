@@ -3,12 +3,15 @@
 import inspect
 import numbers
 from collections.abc import Callable
+from functools import partial
+from types import NoneType
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar, get_args
 
 import torch
 from torch import Tensor
 
-from cann_ops_tilelang.runtime.call import Call, FakeCall, choose_backend
+from cann_ops_tilelang.backends.cpu.replay import Replayer
+from cann_ops_tilelang.runtime.call import Call, FakeCall, choose_backend, override
 from cann_ops_tilelang.runtime.overlap import overlap
 
 _Arguments = ParamSpec("_Arguments")
@@ -28,26 +31,28 @@ def _is_real(value: object) -> bool:
 
 
 def _is_int_list(value: object) -> bool:
-    return isinstance(value, (tuple, list)) and all([_is_int(item) for item in value])
+    return isinstance(value, (tuple, list)) and all([type(item) is int or _is_int(item) for item in value])
 
 
 class _Type(NamedTuple):
     schema: str
     description: str
+    usual: type | None
+    """A type that is accepted without a call of `accepts`."""
     accepts: Callable[[object], bool]
 
 
 _TYPES: dict[object, _Type] = {
-    Tensor: _Type("Tensor", "a tensor", lambda value: isinstance(value, Tensor)),
-    Tensor | None: _Type("Tensor?", "a tensor or None", lambda value: value is None or isinstance(value, Tensor)),
-    bool: _Type("bool", "a bool", lambda value: isinstance(value, bool)),
-    int: _Type("SymInt", "an int", _is_int),
-    int | None: _Type("SymInt?", "an int or None", lambda value: value is None or _is_int(value)),
-    float: _Type("float", "a real number", _is_real),
-    str: _Type("str", "a string", lambda value: isinstance(value, str)),
-    tuple[int, int]: _Type("SymInt[]", "a pair of ints", _is_int_list),
-    tuple[int, int] | None: _Type("SymInt[]?", "a pair of ints", lambda value: value is None or _is_int_list(value)),
-    torch.dtype: _Type("ScalarType", "a torch.dtype", lambda value: isinstance(value, torch.dtype)),
+    Tensor: _Type("Tensor", "a tensor", Tensor, lambda value: isinstance(value, Tensor)),
+    Tensor | None: _Type("Tensor?", "a tensor or None", NoneType, lambda value: isinstance(value, Tensor)),
+    bool: _Type("bool", "a bool", bool, lambda value: isinstance(value, bool)),
+    int: _Type("SymInt", "an int", int, _is_int),
+    int | None: _Type("SymInt?", "an int or None", NoneType, _is_int),
+    float: _Type("float", "a real number", float, _is_real),
+    str: _Type("str", "a string", str, lambda value: isinstance(value, str)),
+    tuple[int, int]: _Type("SymInt[]", "a pair of ints", None, _is_int_list),
+    tuple[int, int] | None: _Type("SymInt[]?", "a pair of ints or None", NoneType, _is_int_list),
+    torch.dtype: _Type("ScalarType", "a torch.dtype", None, lambda value: isinstance(value, torch.dtype)),
 }
 
 
@@ -68,37 +73,41 @@ def operator(
         types = {key: _TYPES[parameter.annotation] for key, parameter in list(signature.parameters.items())[1:]}
         names = list(types)
         tensors = [position for position, key in enumerate(names) if types[key].schema.startswith("Tensor")]
+        lists = [position for position, key in enumerate(names) if "[]" in types[key].schema]
         written = [names.index(key) for key in writes]
 
-        def real(*arguments: Any) -> _Result:
-            call = Call(family, arguments[-2], arguments[-1], _common_device(names, tensors, arguments))
-            if not written:
-                return contract(call, *arguments[:-2])
-            _refuse_overlap(names, tensors, written, arguments)
-            result = contract(call, *arguments[:-2])
-            torch.autograd.graph.increment_version([arguments[position] for position in written])
-            return result
+        def run(kind: type[Call], *arguments: Any) -> _Result:
+            *own, backend, cores = arguments
+            return contract(kind(family, backend, cores, _common_device(names, tensors, arguments)), *own)
 
-        def fake(*arguments: Any) -> _Result:
-            call = FakeCall(family, arguments[-2], arguments[-1], _common_device(names, tensors, arguments))
-            return contract(call, *arguments[:-2])
+        replayer = Replayer(partial(run, Call), tensors, lists)
+
+        def real(*arguments: Any) -> _Result:
+            if written:
+                _refuse_overlap(names, tensors, written, arguments)
+            is_plain_cpu = arguments[-2] == "cpu" and override.allocator is None
+            result = replayer.run(arguments) if is_plain_cpu else run(Call, *arguments)
+            if written:
+                torch.autograd.graph.increment_version([arguments[position] for position in written])
+            return result
 
         _library.define(_schema(name, types, writes, signature.return_annotation), tags=torch.Tag.pt2_compliant_tag)
         _library.impl(name, real, "CompositeExplicitAutograd")
         _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
-        torch.library.register_fake(f"{_NAMESPACE}::{name}", fake, lib=_library)
+        torch.library.register_fake(f"{_NAMESPACE}::{name}", partial(run, FakeCall), lib=_library)
         return _caller(getattr(getattr(torch.ops, _NAMESPACE), name).default, types)
 
     return register
 
 
 def _caller(registered: Callable[..., _Result], types: dict[str, _Type]) -> Callable[..., _Result]:
-    rules = tuple((name, kind.accepts, kind.description) for name, kind in types.items())
+    rules = tuple((position, name, *kind[1:]) for position, (name, kind) in enumerate(types.items()))
 
     def call(*arguments: Any) -> _Result:
         # Here, because the dispatcher would convert between bool, int and float.
-        for (name, accepts, description), value in zip(rules, arguments, strict=True):
-            if not accepts(value):
+        for position, name, description, usual, accepts in rules:
+            value = arguments[position]
+            if type(value) is not usual and not accepts(value):
                 shown = type(value).__name__ if isinstance(value, Tensor) else repr(value)[:60]
                 raise TypeError(f"{name} must be {description}, got {shown}")
         return registered(*arguments, *choose_backend(arguments[0]))

@@ -1,6 +1,6 @@
 """Explicit vectors for TileLang's CPU target: what a kernel imports, beside `tilelang.cpu.language`.
 
-A vector has `lanes()` elements of fp32 or int32, and takes Python's arithmetic and bitwise operators. TileLang sees
+A vector has `lanes()` elements of fp32, int32 or int16, and takes Python's arithmetic and bitwise operators. TileLang sees
 two lanes, one for each of its registers; the headers in `include/` give it its real length. Memory is named by its
 first element, as in `load(x[row, column], count)`.
 """
@@ -20,7 +20,7 @@ Expr: TypeAlias = Any
 Buffer: TypeAlias = Any
 PrimFunc: TypeAlias = Any
 
-FLOATS, INTS = "float32x2", "int32x2"
+FLOATS, INTS, HALVES = "float32x2", "int32x2", "int16x2"
 
 # The C generator knows neither bf16 nor 8-bit floats, so they travel as unsigned integers.
 _STORAGE = {torch.bfloat16: "uint16", torch.float16: "float16", torch.float32: "float32"}
@@ -80,7 +80,7 @@ def keep(value: Expr) -> Expr:
 
 
 def spans(extent: Expr, step: int) -> Iterator[tuple[Expr, Expr]]:
-    """Loop over `extent` elements as `(offset, count)`. The body is emitted twice: for whole steps, and for the rest."""
+    """Loop over `extent` elements as `(offset, count)`. The body is emitted twice: for whole steps and the rest."""
     builder = Builder.current()
     is_static = isinstance(extent, int)
     whole = extent // step if is_static else keep(div(extent, step))
@@ -106,18 +106,26 @@ def load(first: Expr, count: Expr) -> Expr:
     return _call(FLOATS if is_float else INTS, "load", T.address_of(first), count)
 
 
+def load_bits(first: Expr, count: Expr) -> Expr:
+    """Load the bits of `count` bf16 elements into int16 lanes."""
+    return _call(HALVES, "load_bits", T.address_of(first), count)
+
+
 def load_nibbles(first: Expr, count: Expr) -> Expr:
     """Load `count` 4-bit codes, low nibble first, into the low bits of int32 lanes."""
     return _call(INTS, "load_nibbles", T.address_of(first), count)
 
 
 def store(first: Expr, value: Expr, count: Expr, stream: Expr = 0) -> Expr:
-    """Store `count` lanes, rounding floats to nearest. `stream` bypasses the caches, and needs an aligned address."""
+    """Store `count` lanes, rounding floats to nearest. Bytes are the low bits of int16 lanes.
+
+    `stream` bypasses the caches, and needs an address that is aligned to the vector's size in memory.
+    """
     return _call("int32", "store", T.address_of(first), value, count, stream)
 
 
 def store_nibbles(first: Expr, value: Expr, count: Expr, stream: Expr = 0) -> Expr:
-    """Store an even `count` of 4-bit codes, low nibble first."""
+    """Store an even `count` of 4-bit codes from the low bits of int16 lanes, low nibble first."""
     return _call("int32", "store_nibbles", T.address_of(first), value, count, stream)
 
 
@@ -146,9 +154,9 @@ def lookup(table: Expr, index: Expr) -> Expr:
     return _call(INTS, "lookup", T.address_of(table), index)
 
 
-def alloc_slots(count: int) -> Buffer:
-    """Allocate slots in which `count` groups of integers, a multiple of `lanes()`, gather their maxima."""
-    return T.alloc_local((count, lanes() // 2), "int32")
+def alloc_slots(count: int, dtype: str) -> Buffer:
+    """Allocate slots in which `count` groups of `INTS` or `HALVES`, a multiple of `lanes()`, gather their maxima."""
+    return T.alloc_local((count, lanes() // 2), "int32") if dtype == INTS else T.alloc_local((count, lanes()), "int16")
 
 
 def clear_slot(slots: Buffer, index: Expr) -> Expr:
@@ -163,7 +171,7 @@ def raise_slot(slots: Buffer, index: Expr, value: Expr) -> Expr:
 
 def slot_maxima(slots: Buffer, first: Expr) -> Expr:
     """Return the maximum of each of `lanes()` groups."""
-    return _call(INTS, "slot_maxima", T.address_of(slots[first, 0]))
+    return _call(INTS if slots.dtype == "int32" else HALVES, "slot_maxima", T.address_of(slots[first, 0]))
 
 
 def splat(value: Expr) -> Expr:
@@ -172,9 +180,29 @@ def splat(value: Expr) -> Expr:
         return from_bits(splat(float_bits(value)))
     if isinstance(value, int):
         value = T.int32(value)
-    if value.dtype in (FLOATS, INTS):
+    if value.dtype in (FLOATS, INTS, HALVES):
         return value
     return _call(FLOATS, "Floats", value) if value.dtype == "float32" else _call(INTS, "Ints", T.cast(value, "int32"))
+
+
+def halves(value: int) -> Expr:
+    """Repeat a constant in every lane of an int16 vector."""
+    return _call(HALVES, "Halves", value)
+
+
+def low_halves(value: Expr) -> Expr:
+    """Return the low 16 bits of each int32 lane."""
+    return _call(HALVES, "low_halves", value)
+
+
+def high_halves(value: Expr) -> Expr:
+    """Return the high 16 bits of each int32 lane."""
+    return _call(HALVES, "high_halves", value)
+
+
+def as_high_halves(value: Expr) -> Expr:
+    """Return int32 lanes with these high 16 bits, and zeros below."""
+    return _call(INTS, "as_high_halves", value)
 
 
 def float_bits(value: float) -> int:
@@ -204,7 +232,7 @@ def to_floats(value: Expr) -> Expr:
 
 def shift_right_unsigned(value: Expr, count: int) -> Expr:
     """Shift zeros in, where `>>` repeats the sign."""
-    return _call(INTS, "shift_right_unsigned", value, count)
+    return _call(value.dtype, "shift_right_unsigned", value, count)
 
 
 def magnitude_bits(value: Expr) -> Expr:

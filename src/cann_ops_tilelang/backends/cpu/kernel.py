@@ -12,7 +12,7 @@ import torch
 
 from cann_ops_tilelang import config
 from cann_ops_tilelang.backends import cache, compiler
-from cann_ops_tilelang.backends.cpu import isa
+from cann_ops_tilelang.backends.cpu import isa, replay
 from cann_ops_tilelang.backends.cpu.signature import Signature
 from cann_ops_tilelang.backends.definition import Definition
 
@@ -67,7 +67,11 @@ class Kernel:
             values.append(tensors[position].shape[axis])
         for position, axis in self._strides:
             values.append(tensors[position].stride(axis))
-        self._launch(self._pack(self._parallel, threads_for(tasks, traffic), tasks, *values))
+        header = [self._parallel, threads_for(tasks, traffic), tasks]
+        if replay.recording.launches is not None:
+            pointers = [len(header) + position for position in self._tensors if tensors[position] is not None]
+            replay.recording.launches.append(replay.Launch(self._launch, self._pack, header + values, pointers))
+        self._launch(self._pack(*header, *values))
 
 
 def threads_for(tasks: int, traffic: int) -> int:

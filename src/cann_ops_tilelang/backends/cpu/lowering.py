@@ -26,7 +26,9 @@ __attribute__((flatten)) static void run(const tl::Argument* arguments, int64_t 
   {kernel}({arguments});
 }}
 
-extern "C" __attribute__((visibility("default"))) void launch(const tl::Request* request) {{ tl::launch<run>(request); }}
+extern "C" __attribute__((visibility("default"))) void launch(const tl::Request* request) {{
+  tl::launch<run>(request);
+}}
 """
 
 
@@ -41,6 +43,8 @@ def lower(definition: Definition, lanes: int) -> tuple[str, Signature]:
     # The generated function sorts its parameters by name, and drops those that it does not use.
     used = [parameter.name for parameter in kernel.params]
     signature, names = _describe(function, used)
+    if len(set(names)) < len(names):  # TileLang renames a parameter that a kernel binds to another Python name
+        raise ValueError(f"the parameters of {definition.function} need distinct names, got {names}")
     task = function.params[0].name
     arguments = ", ".join("task" if name == task else f"arguments[{names.index(name)}]" for name in used)
     entry = _ENTRY.format(kernel=kernel.attrs["global_symbol"], arguments=arguments)

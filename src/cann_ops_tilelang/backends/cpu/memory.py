@@ -14,7 +14,7 @@ import torch
 
 from cann_ops_tilelang import config
 
-_SMALLEST_POOLED = 1 << 20
+SMALLEST_POOLED = 1 << 20
 _HUGE_PAGE = 2 << 20
 
 # Oldest first. A result can be freed on any thread, and by the garbage collector in the middle of the functions below,
@@ -26,7 +26,7 @@ def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     """Return an uninitialised, contiguous CPU tensor."""
     elements = math.prod(shape)
     size = elements * dtype.itemsize
-    if size < _SMALLEST_POOLED:
+    if size < SMALLEST_POOLED:
         return torch.empty(shape, dtype=dtype, device="cpu")
     if not config.get_cpu_pool_limit():
         release_memory()

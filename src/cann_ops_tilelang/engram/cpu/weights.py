@@ -44,7 +44,11 @@ def grad_w_reduce(dtype: torch.dtype) -> V.PrimFunc:
                 grad_w[0] = V.splat(0.0)
                 for partial in T.serial(partials):
                     grad_w[0] += V.load(grad_w_partial[partial, h, d], count)
-                for grad, other in ((grad_weight_hidden, weight_embed), (grad_weight_embed, weight_hidden)):
-                    V.store(grad[h, d], V.fma(grad_w[0], V.load(other[h, d], count), V.load(grad[h, d], count)), count)
+                _add_product(grad_weight_hidden[h, d], grad_w[0], weight_embed[h, d], count)
+                _add_product(grad_weight_embed[h, d], grad_w[0], weight_hidden[h, d], count)
 
     return grad_w_reduce
+
+
+def _add_product(grad: V.Expr, grad_w: V.Expr, weight: V.Expr, count: V.Expr) -> V.Expr:
+    return V.store(grad, V.fma(grad_w, V.load(weight, count), V.load(grad, count)), count)

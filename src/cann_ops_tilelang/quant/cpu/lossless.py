@@ -94,7 +94,12 @@ def widen_losslessly(source: Encoding, target: Encoding) -> V.PrimFunc:
                     shift_of = _shifts(given, x_i, first * ratio, out_scales, ratio)
                     shift = scales.spread(shift_of, source.width, offset, x_across, True)
                     code = V.lookup(table[0], nibbles)
-                    V.store(data[row, left + offset], V.if_equal(nibbles & 7, 0, code, code + shift), count, stream)
+                    V.store(
+                        data[row, left + offset],
+                        V.low_halves(V.if_equal(nibbles & 7, 0, code, code + shift)),
+                        count,
+                        stream,
+                    )
 
     return widen_losslessly
 

@@ -62,6 +62,30 @@ def load(source: Reader, row: V.Expr, block_row: V.Expr, column: V.Expr, count: 
     return values
 
 
+def magnitude_type(source: Reader) -> str:
+    """Return the vector type of `load_magnitudes`. Those of bf16 values need only their own 16 bits."""
+    return V.HALVES if source.data.dtype == V.storage(torch.bfloat16) else V.INTS
+
+
+def zero_magnitudes(source: Reader) -> V.Expr:
+    """Return zeros of that type."""
+    return V.halves(0) if magnitude_type(source) == V.HALVES else V.splat(0)
+
+
+def load_magnitudes(
+    source: Reader, row: V.Expr, block_row: V.Expr, column: V.Expr, count: V.Expr, aligned: bool = True
+) -> V.Expr:
+    """Like `load`, but return integers that order like the values' magnitudes, with NaN above infinity."""
+    if magnitude_type(source) == V.HALVES:
+        return V.load_bits(source.data[row, column], count) & V.halves(0x7FFF)
+    return V.magnitude_bits(load(source, row, block_row, column, count, aligned))
+
+
+def fp32_bits(magnitudes: V.Expr) -> V.Expr:
+    """Return the fp32 bits of what `load_magnitudes` gave."""
+    return V.as_high_halves(magnitudes) if magnitudes.dtype == V.HALVES else magnitudes
+
+
 def _scales(source: Reader, encoding: Encoding, i: V.Expr, column: V.Expr, count: V.Expr, aligned: bool) -> V.Expr:
     if encoding.width == 1:
         return scales.read_columns(source.sf, encoding, i, column, count)

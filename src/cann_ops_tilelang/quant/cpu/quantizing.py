@@ -121,7 +121,7 @@ def _quantize_blocks(cast: Cast, operands: _Operands, tile: _Tile) -> None:
         for block, count in V.vectors(down * across):
             V.store(multipliers[block], scales.multipliers_of(V.load(block_scales[block], count), cast.scaling), count)
     else:
-        slots = V.alloc_slots(TILE_BLOCKS)
+        slots = V.alloc_slots(TILE_BLOCKS, matrix.magnitude_type(operands.source))
         vector_count = V.keep(V.ceil_div(down * across, V.lanes()))
         for block in T.serial(vector_count * V.lanes()):
             V.clear_slot(slots, block)
@@ -131,7 +131,7 @@ def _quantize_blocks(cast: Cast, operands: _Operands, tile: _Tile) -> None:
         for vector in T.serial(vector_count):
             block = vector * V.lanes()
             scale, multiplier = scales.from_maxima(
-                V.slot_maxima(slots, block), target.format, cast.scaling, operands.bound
+                matrix.fp32_bits(V.slot_maxima(slots, block)), target.format, cast.scaling, operands.bound
             )
             V.store(block_scales[block], scale, V.lanes())
             V.store(multipliers[block], multiplier, V.lanes())
@@ -153,7 +153,9 @@ def _quantize_blocks(cast: Cast, operands: _Operands, tile: _Tile) -> None:
                         _encode(cast, operands, row, tile.left + offset, count, x, multiplier)
                     else:
                         scale = scales.spread(_entries(block_scales, i * across), target.width, offset, across, True)
-                        value = elements.round_to_format(x, V.from_bits(multiplier), target.format) * V.from_bits(scale)
+                        value = elements.round_to_format(x * V.from_bits(multiplier), target.format) * V.from_bits(
+                            scale
+                        )
                         V.store(operands.source.data[row, tile.left + offset], value, count)
 
 
@@ -163,16 +165,16 @@ def _gather_maxima(cast: Cast, operands: _Operands, tile: _Tile, row: V.Expr, sl
     width, source = cast.target.width, operands.source
     aligned = width % V.lanes() == 0
     source_block_row = _source_block_row(operands, row)
-    peak = T.alloc_local((1,), V.INTS)
+    peak = T.alloc_local((1,), matrix.magnitude_type(source))
     for start, length in [(0, tile.columns)] if width == WHOLE_ROW else V.spans(tile.columns, width):
         # 4-bit codes load by whole bytes, so a block that starts in the middle of one is read from a column earlier.
         lead = V.mod(start, 2) if width % 2 == 1 and source.per_byte == 2 else 0
-        peak[0] = V.splat(0)
+        peak[0] = matrix.zero_magnitudes(source)
         for offset, count in V.vectors(length + lead):
             column = tile.left + start - lead + offset
             if cast.writes == "scales":
                 matrix.prefetch(source, row + tile.next_down, column + tile.next_right)
-            magnitude = V.magnitude_bits(matrix.load(source, row, source_block_row, column, count, aligned))
+            magnitude = matrix.load_magnitudes(source, row, source_block_row, column, count, aligned)
             peak[0] = V.maximum(
                 peak[0], _between(magnitude, lead, offset, count) if source.encoding is not None else magnitude
             )
@@ -189,20 +191,22 @@ def _quantize_columns(cast: Cast, operands: _Operands, tile: _Tile) -> None:
             scale = scales.read_columns(operands.sf, target, tile.first_block_row, tile.left + offset, count)
             multipliers[V.div(offset, lanes)] = scales.multipliers_of(scale, cast.scaling)
     else:
-        peaks = T.alloc_local((TILE_COLUMNS // lanes,), V.INTS)
+        peaks = T.alloc_local((TILE_COLUMNS // lanes,), matrix.magnitude_type(operands.source))
         block_scales = T.alloc_local((TILE_COLUMNS,), "int32")
         vector_count = V.keep(V.ceil_div(tile.columns, lanes))
         for vector in T.serial(vector_count):
-            peaks[vector] = V.splat(0)
+            peaks[vector] = matrix.zero_magnitudes(operands.source)
         for row in _rows_of(tile, 0):
             source_block_row = _source_block_row(operands, row)
             for offset, count in V.vectors(tile.columns):
                 if cast.writes == "scales":
                     matrix.prefetch(operands.source, row + tile.next_down, tile.left + offset + tile.next_right)
-                x = matrix.load(operands.source, row, source_block_row, tile.left + offset, count)
-                peaks[V.div(offset, lanes)] = V.maximum(peaks[V.div(offset, lanes)], V.magnitude_bits(x))
+                magnitude = matrix.load_magnitudes(operands.source, row, source_block_row, tile.left + offset, count)
+                peaks[V.div(offset, lanes)] = V.maximum(peaks[V.div(offset, lanes)], magnitude)
         for vector in T.serial(vector_count):
-            scale, multiplier = scales.from_maxima(peaks[vector], target.format, cast.scaling, operands.bound)
+            scale, multiplier = scales.from_maxima(
+                matrix.fp32_bits(peaks[vector]), target.format, cast.scaling, operands.bound
+            )
             V.store(block_scales[vector * lanes], scale, lanes)
             multipliers[vector] = multiplier
         if cast.writes != "values":
@@ -220,7 +224,7 @@ def _quantize_columns(cast: Cast, operands: _Operands, tile: _Tile) -> None:
                 if cast.writes == "codes":
                     _encode(cast, operands, row, tile.left + offset, count, x, multiplier)
                 else:
-                    rounded = elements.round_to_format(x, V.from_bits(multiplier), target.format)
+                    rounded = elements.round_to_format(x * V.from_bits(multiplier), target.format)
                     value = rounded * V.from_bits(V.load(block_scales[offset], lanes))
                     V.store(operands.source.data[row, tile.left + offset], value, count)
 

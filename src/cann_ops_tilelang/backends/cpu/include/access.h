@@ -1,7 +1,7 @@
 // Loads and stores of vectors. `count` is the number of elements that exist, from 1 to kLanes; the others load as zero
 // and are not stored. In a kernel's main loops it is the constant kLanes, and each access is one instruction.
 #pragma once
-#include "vector.h"
+#include "halves.h"
 
 namespace tl {
 
@@ -41,9 +41,9 @@ TL_INLINE Ints load(const int32_t* address, int64_t count) {
 }
 TL_INLINE Floats load(const float* address, int64_t count) { return from_bits(load((const int32_t*)address, count)); }
 
+TL_INLINE Halves load_bits(const BFloat* address, int64_t count) { return read<reg::Halves>(address, 2 * count); }
 TL_INLINE Floats load(const BFloat* address, int64_t count) {
-  const reg::Int pairs = read<reg::Int>(address, 2 * count);
-  return from_bits(Ints{pairs << 16, pairs & ~0xffff});
+  return from_bits(as_high_halves(load_bits(address, count)));
 }
 
 TL_INLINE Floats load(const Half* address, int64_t count) {
@@ -75,12 +75,12 @@ TL_INLINE void store(float* address, Floats a, int64_t count, bool stream) {
 }
 
 // Rounds to nearest, ties to even, leaving the result in the high half. Every NaN becomes 0x7fc0.
-TL_INLINE reg::Unsigned round_to_bfloat(reg::Float a) {
-  const reg::Unsigned exact = (reg::Unsigned)a;
-  return a == a ? exact + 0x7fff + (exact >> 16 & 1) : 0x7fc00000 - reg::Unsigned{};
+TL_INLINE reg::Int round_to_bfloat(reg::Float a) {
+  const reg::Int exact = (reg::Int)a;
+  return a == a ? exact + 0x7fff + (exact >> 16 & 1) : 0x7fc00000 - reg::Int{};
 }
 TL_INLINE void store(BFloat* address, Floats a, int64_t count, bool stream) {
-  write(address, (reg::Int)(round_to_bfloat(a.even) >> 16 | (round_to_bfloat(a.odd) & 0xffff0000)), 2 * count, stream);
+  write(address, (reg::Int)high_halves({round_to_bfloat(a.even), round_to_bfloat(a.odd)}).lanes, 2 * count, stream);
 }
 
 TL_INLINE void store(Half* address, Floats a, int64_t count, bool stream) {
@@ -90,12 +90,13 @@ TL_INLINE void store(Half* address, Floats a, int64_t count, bool stream) {
         stream);
 }
 
-// Each lane must already fit its byte or nibble.
-TL_INLINE void store(uint8_t* address, Ints a, int64_t count, bool stream) {
-  write(address, reg::to_shorts(a.even | a.odd << 8), count, stream);
+// These take the low bits of each lane.
+TL_INLINE void store(uint8_t* address, Halves a, int64_t count, bool stream) {
+  write(address, reg::low_bytes(a.lanes), count, stream);
 }
-TL_INLINE void store_nibbles(uint8_t* address, Ints a, int64_t count, bool stream) {
-  write(address, reg::to_bytes(a.even | a.odd << 4), count / 2, stream);
+TL_INLINE void store_nibbles(uint8_t* address, Halves a, int64_t count, bool stream) {
+  const reg::Int pairs = (reg::Int)a.lanes;
+  write(address, reg::low_bytes((pairs & 15) | (pairs >> 12 & ~15)), count / 2, stream);
 }
 
 // Moves the bits of one vector's elements.

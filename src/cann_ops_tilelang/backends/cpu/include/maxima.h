@@ -5,27 +5,43 @@
 
 namespace tl {
 
-TL_INLINE void clear_slot(int32_t* slot) { write(slot, reg::Int{}, sizeof(reg::Int), false); }
+TL_INLINE void clear_slot(void* slot) { write(slot, reg::Int{}, sizeof(reg::Int), false); }
 
-TL_INLINE void raise_slot(int32_t* slot, Ints a) {
-  write(slot, reg::max(read<reg::Int>(slot, sizeof(reg::Int)), reg::max(a.even, a.odd)), sizeof(reg::Int), false);
+template <class Register>
+TL_INLINE Register larger(Register a, Register b) {
+  return a > b ? a : b;
 }
 
-// One register for kSlots slots, of which each takes up reg::kLanes / kSlots neighbouring lanes.
-template <int kSlots>
-TL_INLINE reg::Int merge_slots(const int32_t* slots) {
+template <class Register>
+TL_INLINE void raise_slot(void* slot, Register a) {
+  write(slot, (reg::Int)larger(read<Register>(slot, sizeof a), a), sizeof a, false);
+}
+TL_INLINE void raise_slot(int32_t* slot, Ints a) { raise_slot(slot, larger(a.even, a.odd)); }
+TL_INLINE void raise_slot(int16_t* slot, Halves a) { raise_slot(slot, a.lanes); }
+
+// One register for kSlots slots, of which each takes up reg::kLanes / kSlots neighbouring 32-bit lanes.
+template <class Register, int kSlots>
+TL_INLINE reg::Int merge_slots(const void* slots) {
   if constexpr (kSlots == 1) {
     return read<reg::Int>(slots, sizeof(reg::Int));
   } else {
-    const Ints halves =
-        unzip(merge_slots<kSlots / 2>(slots), merge_slots<kSlots / 2>(slots + kSlots / 2 * reg::kLanes));
-    return reg::max(halves.even, halves.odd);
+    const void* second_half = (const char*)slots + kSlots / 2 * sizeof(reg::Int);
+    const Ints pairs = unzip(merge_slots<Register, kSlots / 2>(slots), merge_slots<Register, kSlots / 2>(second_half));
+    return (reg::Int)larger((Register)pairs.even, (Register)pairs.odd);
   }
 }
 
+template <class Register>
+TL_INLINE Ints merge_all_slots(const void* slots) {
+  const void* second_half = (const char*)slots + reg::kLanes * sizeof(reg::Int);
+  return unzip(merge_slots<Register, reg::kLanes>(slots), merge_slots<Register, reg::kLanes>(second_half));
+}
+
 // Lane i is the maximum of slot i.
-TL_INLINE Ints slot_maxima(const int32_t* slots) {
-  return unzip(merge_slots<reg::kLanes>(slots), merge_slots<reg::kLanes>(slots + reg::kLanes * reg::kLanes));
+TL_INLINE Ints slot_maxima(const int32_t* slots) { return merge_all_slots<reg::Int>(slots); }
+TL_INLINE Halves slot_maxima(const int16_t* slots) {
+  const Ints pairs = merge_all_slots<reg::Halves>(slots);
+  return maximum(low_halves(pairs), high_halves(pairs));
 }
 
 }  // namespace tl

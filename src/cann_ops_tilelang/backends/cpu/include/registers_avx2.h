@@ -11,14 +11,15 @@ TL_INLINE Float max(Float a, Float b) { return _mm256_max_ps(a, b); }
 
 TL_INLINE Int widen(Shorts a) { return (Int)_mm256_cvtepu16_epi32((__m128i)a); }
 TL_INLINE Int widen(Bytes a) { return (Int)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128((int64_t)a)); }
-// The packs saturate, which is harmless: every lane already fits the narrower type.
-TL_INLINE Shorts to_shorts(Int a) {
-  return (Shorts)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)a), _mm256_extracti128_si256((__m256i)a, 1));
+TL_INLINE Shorts low_bytes(Halves a) {
+  const __m256i gathered = _mm256_shuffle_epi8((__m256i)a, _mm256_set1_epi64x(0x0e0c0a0806040200));
+  return (Shorts)_mm256_castsi256_si128(_mm256_permute4x64_epi64(gathered, 0x08));
 }
-TL_INLINE Bytes to_bytes(Int a) {
-  const __m128i shorts = (__m128i)to_shorts(a);
-  return (Bytes)_mm_cvtsi128_si64(_mm_packus_epi16(shorts, shorts));
+TL_INLINE Bytes low_bytes(Int a) {
+  const __m256i gathered = _mm256_shuffle_epi8((__m256i)a, _mm256_set1_epi32(0x0c080400));
+  return (Bytes)_mm_cvtsi128_si64(_mm256_castsi256_si128(_mm256_permutevar8x32_epi32(gathered, (__m256i)(4 * iota()))));
 }
+TL_INLINE Int join_halves(Int low, Int high) { return (Int)_mm256_blend_epi16((__m256i)low, (__m256i)high, 0xaa); }
 
 TL_INLINE Float from_half(Shorts a) { return _mm256_cvtph_ps((__m128i)a); }
 TL_INLINE Shorts to_half(Float a) { return (Shorts)_mm256_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT); }

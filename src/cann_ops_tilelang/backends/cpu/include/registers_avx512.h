@@ -11,8 +11,11 @@ TL_INLINE Float max(Float a, Float b) { return _mm512_max_ps(a, b); }
 
 TL_INLINE Int widen(Shorts a) { return (Int)_mm512_cvtepu16_epi32((__m256i)a); }
 TL_INLINE Int widen(Bytes a) { return (Int)_mm512_cvtepu8_epi32((__m128i)a); }
-TL_INLINE Shorts to_shorts(Int a) { return (Shorts)_mm512_cvtepi32_epi16((__m512i)a); }
-TL_INLINE Bytes to_bytes(Int a) { return (Bytes)_mm512_cvtepi32_epi8((__m512i)a); }
+TL_INLINE Shorts low_bytes(Halves a) { return (Shorts)_mm512_cvtepi16_epi8((__m512i)a); }
+TL_INLINE Bytes low_bytes(Int a) { return (Bytes)_mm512_cvtepi32_epi8((__m512i)a); }
+TL_INLINE Int join_halves(Int low, Int high) {
+  return (Int)_mm512_mask_blend_epi16(0xaaaaaaaa, (__m512i)low, (__m512i)high);
+}
 
 TL_INLINE Float from_half(Shorts a) { return _mm512_cvtph_ps((__m256i)a); }
 TL_INLINE Shorts to_half(Float a) { return (Shorts)_mm512_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT); }

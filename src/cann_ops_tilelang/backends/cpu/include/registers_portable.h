@@ -12,8 +12,12 @@ TL_INLINE Float max(Float a, Float b) { return a > b ? a : b; }
 
 TL_INLINE Int widen(Shorts a) { return __builtin_convertvector(a, Int); }
 TL_INLINE Int widen(Bytes a) { return __builtin_convertvector(a, Int); }
-TL_INLINE Shorts to_shorts(Int a) { return __builtin_convertvector(a, Shorts); }
-TL_INLINE Bytes to_bytes(Int a) { return __builtin_convertvector(a, Bytes); }
+TL_INLINE Shorts low_bytes(Halves a) {
+  typedef uint8_t Narrowed __attribute__((vector_size(sizeof(Shorts))));
+  return (Shorts) __builtin_convertvector(a, Narrowed);
+}
+TL_INLINE Bytes low_bytes(Int a) { return __builtin_convertvector(a, Bytes); }
+TL_INLINE Int join_halves(Int low, Int high) { return (low & 0xffff) | (high & ~0xffff); }
 
 TL_INLINE Float from_half(Shorts a) {
   const Int bits = widen(a), magnitude = bits & 0x7fff;
@@ -30,7 +34,7 @@ TL_INLINE Shorts to_half(Float a) {
   const Int subnormal = (Int)((Float)magnitude + 0.5f) - 0x3f000000;
   const Int finite = magnitude < ((127 - 14) << 23) ? subnormal : normal;
   const Int special = 0x7c00 | ((magnitude > 0x7f800000) & 0x200);
-  return to_shorts((finite < 0x7c00 ? finite : special) | ((Int)a >> 16 & 0x8000));
+  return __builtin_convertvector((finite < 0x7c00 ? finite : special) | ((Int)a >> 16 & 0x8000), Shorts);
 }
 
 TL_INLINE Int evens(Int a, Int b) { return Int{a[0], a[2], b[0], b[2]}; }

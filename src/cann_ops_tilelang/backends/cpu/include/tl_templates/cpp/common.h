@@ -5,9 +5,10 @@
 #include "../../launch.h"
 #include "../../maxima.h"
 
-// The names that TileLang prints for float32x2, int32x2 and float16.
+// The names that TileLang prints for float32x2, int32x2, int16x2 and float16.
 using float2 = tl::Floats;
 using int32_t2 = tl::Ints;
+using int16_t2 = tl::Halves;
 using half = tl::Half;
 
 namespace tl {

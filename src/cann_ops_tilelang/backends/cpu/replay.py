@@ -1,0 +1,107 @@
+"""Repeating a small call without its Python.
+
+At a few tokens, checking arguments and choosing a kernel take many times as long as the kernel. Both depend on metadata
+alone, so a call's launches are recorded, and a later call with the same metadata repeats them on its own tensors.
+
+This holds launchers to one rule: they write the call's tensors only through kernels, or from scratch tensors that a
+kernel was given. A call that gives a kernel any tensor but its arguments and results is never repeated.
+"""
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from cann_ops_tilelang import config
+from cann_ops_tilelang.backends.cpu import memory
+
+_MOST_PLANS = 256
+
+
+class Launch(NamedTuple):
+    """`entry(pack(*values))` runs a kernel, and `pointers` are the places of its tensors among the values."""
+
+    entry: Callable[[bytes], None]
+    pack: Callable[..., bytes]
+    values: list[Any]
+    pointers: list[int]
+
+
+class _Recording(threading.local):
+    launches: list[Launch] | None = None
+
+
+recording = _Recording()
+
+
+class _Plan(NamedTuple):
+    results: list[tuple[torch.Size, tuple[int, ...], torch.dtype] | None]
+    is_tuple: bool
+    launches: list[tuple[Launch, list[tuple[int, int]]]]
+    """Each with the place of a pointer, and which tensor it takes, counting arguments and then results."""
+
+    def run(self, tensors: list[Any]) -> Any:
+        results = [
+            result and torch.empty_strided(result[0], result[1], dtype=result[2], device=tensors[0].device)
+            for result in self.results
+        ]
+        tensors += results
+        for (entry, pack, recorded, _), sources in self.launches:
+            values = recorded.copy()
+            for place, source in sources:
+                values[place] = tensors[source].data_ptr()
+            entry(pack(*values))
+        return tuple(results) if self.is_tuple else results[0]
+
+
+class Replayer:
+    """The recent plans of one operator."""
+
+    def __init__(self, function: Callable[..., Any], tensors: Sequence[int], lists: Sequence[int]) -> None:
+        """`tensors` and `lists` are the positions of such arguments of `function`."""
+        self._function, self._tensors, self._lists = function, tensors, lists
+        self._plans: dict[tuple[Any, ...], _Plan | None] = {}
+
+    def run(self, arguments: tuple[Any, ...]) -> Any:
+        """Return `function(*arguments)`."""
+        metadata = [*arguments, config.cpu_settings(), torch.get_num_threads()]
+        tensors = []
+        for position in self._tensors:
+            tensors.append(tensor := arguments[position])
+            if tensor is not None:
+                metadata[position] = tensor.dtype, tensor.shape, tensor.stride(), tensor.is_cpu
+        for position in self._lists:
+            metadata[position] = None if arguments[position] is None else tuple(arguments[position])
+        key = tuple(metadata)
+        if plan := self._plans.get(key):
+            return plan.run(tensors)
+        if key in self._plans:
+            return self._function(*arguments)
+
+        launches = recording.launches = []
+        try:
+            returned = self._function(*arguments)
+        finally:
+            recording.launches = None
+        if len(self._plans) >= _MOST_PLANS:
+            self._plans.clear()
+        self._plans[key] = _plan(tensors, returned, launches)
+        return returned
+
+
+def _plan(arguments: list[Tensor | None], returned: Any, launches: list[Launch]) -> _Plan | None:
+    results = returned if isinstance(returned, tuple) else (returned,)
+    tensors = {index: tensor for index, tensor in enumerate((*arguments, *results)) if tensor is not None}
+    sources = {tensor.data_ptr(): index for index, tensor in tensors.items()}
+    # Larger calls gain nothing, and their launches depend on addresses too.
+    is_small = all(tensor.nbytes < memory.SMALLEST_POOLED for tensor in tensors.values())
+    is_known = all(launch.values[place] in sources for launch in launches for place in launch.pointers)
+    if not (is_small and is_known and len(sources) == len(tensors)) or config.should_print_kernel_source():
+        return None
+    return _Plan(
+        [None if result is None else (result.shape, result.stride(), result.dtype) for result in results],
+        isinstance(returned, tuple),
+        [(launch, [(place, sources[launch.values[place]]) for place in launch.pointers]) for launch in launches],
+    )
