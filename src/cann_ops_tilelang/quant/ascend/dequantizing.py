@@ -1,0 +1,88 @@
+"""The dequantizing kernel, behind `cast_back` and `dynamic_mx_dequant`."""
+
+from typing import Any
+
+import tilelang.ascend.language as T
+import torch
+
+from cann_ops_tilelang.quant.ascend import decoders
+from cann_ops_tilelang.quant.ascend.decoders import LANES, STEP
+from cann_ops_tilelang.quant.ascend.storage import Storage
+from cann_ops_tilelang.quant.ascend.windows import ROWS, Buffer, Expr, Register, declare_rows
+
+S = T.simd
+
+# A tile of fp32 results and its codes take 80 KiB. A few hundred tokens still make a tile for every core.
+_TILE_ROWS, _TILE_COLUMNS = 32, 512
+_STAGES = 2
+
+
+def _tile(storage: Storage) -> tuple[int, int]:
+    """Return a tile whose rows are whole blocks or divide one. It is narrower if its scales would not fit UB."""
+    height, width = storage.block
+    rows = next(rows for rows in range(_TILE_ROWS, 0, -1) if rows % height == 0 or height % rows == 0)
+    return rows, STEP if height < 8 and width % 16 else _TILE_COLUMNS
+
+
+def dequantize(storage: Storage, dtype: torch.dtype) -> Any:
+    """`result` is a stack of `batches` matrices of `period` rows, each with its own words of scales."""
+    data_type, sf_type = decoders.declare(storage)
+    result_dtype = str(dtype).removeprefix("torch.")
+    tile_rows, tile_columns = _tile(storage)
+    in_bf16 = dtype == torch.bfloat16 and decoders.is_exact_in_bf16(storage)
+
+    @T.prim_func
+    def dequantize(
+        data: data_type,
+        sf: sf_type,
+        result: declare_rows("result", result_dtype),
+        batches: T.int32,
+        period: T.int32,
+        cores: T.int32,
+    ) -> None:
+        with T.Kernel(cores) as core:
+            columns = result.shape[1]
+            reader = decoders.allocate(storage, (tile_rows, tile_columns), "bfloat16" if in_bf16 else "float32")
+            result_ub = T.alloc_shared((tile_rows, tile_columns), result_dtype)
+            T.annotate_buffer_versions({**reader.versions(_STAGES), result_ub: _STAGES})
+            down, across = T.ceildiv(period, tile_rows), T.ceildiv(columns, tile_columns)
+            for index in T.Persistent([batches * down * across], cores, core, group_size=1, num_stages=_STAGES):
+                T.assume_no_conflict(result)
+                tile = decoders.locate(reader, index, period, columns)
+                decoders.fetch(reader, data, sf, tile)
+                with T.SimdVF():
+                    decoders.spread_scales(reader, tile)
+                    _decode(reader, tile, result_ub, in_bf16)
+                row, left, height, width = tile.rows_before + tile.top, tile.left, tile.height, tile.width
+                T.copy(result_ub[:height, :width], result[row : row + height, left : left + width])
+
+    return dequantize
+
+
+@T.macro
+def _decode(reader: decoders.Reader, tile: decoders.Tile, result_ub: Buffer, in_bf16: bool) -> None:
+    table = decoders.code_table(reader)
+    for run, step in T.grid(reader.runs(tile), T.ceildiv(tile.width, STEP)):
+        column = step * STEP
+        scales = (decoders.load_bf16_scales if in_bf16 else decoders.load_scales)(reader, run, column)
+        for k in T.serial(T.min(reader.run, tile.height) if reader.run > 1 else 1):
+            row = run * reader.run + k
+            if in_bf16:
+                S.vsts(result_ub[row, column], S.vmul(decoders.load_e2m1(reader, row, column), scales), dist="NORM_B16")
+            else:
+                even, odd = decoders.load_values(reader, table, row, column, scales)
+                _store(result_ub, row, column, even, odd)
+
+
+@T.macro
+def _store(result_ub: Buffer, row: Expr, column: Expr, even: Register, odd: Register) -> None:
+    dtype = str(result_ub.dtype)
+    if dtype == "float32":
+        first, second = S.vintlv(even, odd)
+        S.vsts(result_ub[row, column], first)
+        S.vsts(result_ub[row, column + LANES], second)
+    else:
+        # Each conversion fills one half of every 32-bit lane. Saturation would lose NaN and infinity.
+        low = T.reinterpret(S.vcvt(even, dtype, sat=False, part=0), "uint16x128")
+        high = T.reinterpret(S.vcvt(odd, dtype, sat=False, part=1), "uint16x128")
+        S.vsts(result_ub[row, column], T.reinterpret(S.vor(low, high), f"{dtype}x128"), dist="NORM_B16")
