@@ -121,7 +121,7 @@ def allocate(storage: Storage, tile: tuple[int, int], dtype: str = "float32", sp
         span: A divisor of the block's width, for a kernel that reads `scales_ub` itself and not with `load_scales`.
     """
     window = Window(storage, tile)
-    columns = span or (1 if storage.block[COLUMNS] % _BROADCAST_COLUMNS else _BROADCAST_COLUMNS)
+    columns = span if span else 1 if storage.block[COLUMNS] % _BROADCAST_COLUMNS else _BROADCAST_COLUMNS
     slots = -(-tile[ROWS] // storage.block[ROWS]) * _slots(tile[COLUMNS], columns)
     codes_ub = T.alloc_shared((tile[ROWS], tile[COLUMNS] // storage.format.per_byte), "uint8")
     words_ub = T.alloc_shared(window.shape, window.dtype)

@@ -8,7 +8,7 @@ import torch
 from cann_ops_tilelang.quant.ascend import decoders
 from cann_ops_tilelang.quant.ascend.decoders import LANES, STEP
 from cann_ops_tilelang.quant.ascend.storage import Storage
-from cann_ops_tilelang.quant.ascend.windows import ROWS, Buffer, Expr, Register, declare_rows
+from cann_ops_tilelang.quant.ascend.windows import Buffer, Expr, Register, declare_rows
 
 S = T.simd
 

@@ -9,7 +9,9 @@ from cann_ops_tilelang.backends.ascend import BLOCK_BYTES
 from cann_ops_tilelang.quant.ascend.storage import Storage
 
 S = T.simd
-Expr = Buffer = Register = Any
+Expr = Any
+Buffer = Any
+Register = Any
 ROWS, COLUMNS = 0, 1
 
 
