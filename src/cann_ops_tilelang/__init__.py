@@ -6,8 +6,9 @@ from cann_ops_tilelang.backends.simulation import simulate
 from cann_ops_tilelang.engram import *  # noqa: F403
 from cann_ops_tilelang.mhc import *  # noqa: F403
 from cann_ops_tilelang.quant import *  # noqa: F403
+from cann_ops_tilelang.runtime.user_kernels import simulate_kernel
 
-__all__ = ["config", "release_memory", "simulate"]
+__all__ = ["config", "release_memory", "simulate", "simulate_kernel"]
 __all__ += engram.__all__
 __all__ += mhc.__all__
 __all__ += quant.__all__

@@ -4,9 +4,13 @@ import torch
 from torch import Tensor
 
 from cann_ops_tilelang.evaluation import compare
-from cann_ops_tilelang.evaluation.case import Arguments, Layout, Operator, map_tensors, tensors
+from cann_ops_tilelang.evaluation.case import Arguments, Case, Layout, Operator, map_tensors, tensors
 from cann_ops_tilelang.evaluation.fences import Fences
 from cann_ops_tilelang.runtime.call import allocating_with
+
+
+class WrongResult(Exception):
+    """An operator disagreed with its reference."""
 
 
 def expected_outputs(operator: Operator, arguments: Arguments) -> dict[str, Tensor | None]:
@@ -14,6 +18,11 @@ def expected_outputs(operator: Operator, arguments: Arguments) -> dict[str, Tens
     written = (*operator.writes, *operator.updates)
     own = map_tensors(lambda name, tensor: tensor.clone() if name in written else tensor, arguments)
     return operator.outputs(own, operator.reference(**own))
+
+
+def case_faults(case: Case, device: torch.device, seed: int = 0) -> list[str]:
+    """Return all that the operator got wrong in one case."""
+    return faults(case.operator, case.arguments(seed), device, case.variant.layout)
 
 
 def faults(operator: Operator, arguments: Arguments, device: torch.device, layout: Layout = "dense") -> list[str]:

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 import torch
 
 from cann_ops_tilelang import config
+from cann_ops_tilelang.backends import compiler
+from cann_ops_tilelang.backends.cpu import isa
 from cann_ops_tilelang.backends.simulation import simulate
 
 TARGETS = ("cpu", "ascend", "ascend-sim")
@@ -25,7 +27,10 @@ def running_on(target: str) -> Iterator[torch.device]:
         config.clear_runtime_caches()
         config.require_ascend()
         yield config.get_device()
-    elif target == "cpu":
+        return
+    compiler.find()  # one error here, rather than one for each case
+    if target == "cpu":
+        isa.current()
         yield torch.device("cpu")
     else:
         with simulate(target.removesuffix("-sim")):

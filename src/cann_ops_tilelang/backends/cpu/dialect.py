@@ -1,8 +1,8 @@
 """Explicit vectors for TileLang's CPU target: what a kernel imports, beside `tilelang.cpu.language`.
 
-A vector has `lanes()` elements of fp32, int32 or int16, and takes Python's arithmetic and bitwise operators. TileLang sees
-two lanes, one for each of its registers; the headers in `include/` give it its real length. Memory is named by its
-first element, as in `load(x[row, column], count)`.
+A vector has `lanes()` elements of fp32, int32 or int16, and takes Python's arithmetic and bitwise operators.
+TileLang sees a nominal two lanes; the headers in `include/` give it its real length. Memory is named by its first
+element, as in `load(x[row, column], count)`.
 """
 
 import struct

@@ -87,7 +87,7 @@ def _by_token(make: Callable[..., Arguments], block_name: str = "block_size") ->
 
 def _token_cast(source: str = "", x_block: Block = (1, 128), stochastic: bool = False, **parameters: Any) -> Arguments:
     """With `source`, a format and scale layout such as `e4m3:round`, the input is a quantized pair."""
-    arguments = _by_token(_block_cast)(**parameters) | {"stochastic_cast": stochastic}
+    arguments: Arguments = _by_token(_block_cast)(**parameters) | {"stochastic_cast": stochastic}
     if source:
         fmt, scales = source.split(":")
         arguments |= {"x": _pair(arguments["x"], fmt, x_block, scales), "x_block_size": x_block}

@@ -1,0 +1,17 @@
+# Sourced by the other scripts. It creates .venv with the pinned packages and this checkout, and activates it.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+venv=$root/.venv
+
+# prepare_environment REQUIREMENTS: install that file of scripts/, unless it and the project are as they last were.
+prepare_environment() {
+  local stamp=$venv/$1.installed wanted
+  wanted=$(cat "$root"/scripts/requirements*.txt "$root/pyproject.toml" <(echo "$root") | cksum)
+  if [[ ! -f $stamp || $(<"$stamp") != "$wanted" ]]; then
+    echo "Installing $1 into $venv" >&2
+    [[ -x $venv/bin/pip ]] || "${PYTHON:-python3}" -m venv "$venv"
+    "$venv/bin/python" -m pip install --quiet --requirement "$root/scripts/$1" --editable "$root" >&2
+    echo "$wanted" >"$stamp"
+  fi
+  export VIRTUAL_ENV=$venv PATH=$venv/bin:$PATH
+}

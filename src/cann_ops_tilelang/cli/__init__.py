@@ -1,0 +1,16 @@
+"""The command `ops-tilelang`."""
+
+import typer
+
+from cann_ops_tilelang.cli import bench, check, golden, info
+
+app = typer.Typer(
+    help="Benchmark and check the operators of ops-tilelang.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command()(bench.bench)
+app.command()(check.check)
+app.add_typer(golden.app, name="golden")
+app.command()(info.info)

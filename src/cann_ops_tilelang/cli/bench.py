@@ -1,0 +1,101 @@
+"""`ops-tilelang bench`."""
+
+import json
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+
+from cann_ops_tilelang.cli import common, info
+from cann_ops_tilelang.evaluation import benchmark, cases, targets
+from cann_ops_tilelang.evaluation.case import Case
+
+# The heading and the format of each figure that the table shows.
+_FIGURES = {
+    "microseconds": ("µs", "{:,.0f}"),
+    "gigabytes_per_second": ("GB/s", "{:.1f}"),
+    "share_of_copy": ("of copy", "{:.0%}"),
+    "over_eager": ("× eager", "{:.1f}"),
+    "over_compiled": ("× compiled", "{:.1f}"),
+    "bytes": ("bytes", "{:,}"),
+    "gm_read_bytes": ("GM read", "{:,}"),
+    "gm_written_bytes": ("GM written", "{:,}"),
+    "vector_instructions": ("vector instructions", "{:,}"),
+}
+
+# Fields of a case whose values speak for themselves.
+_PLAIN = ("shape=", "fmt=", "fill=")
+
+
+def bench(
+    operators: common.Operators = None,
+    quick: Annotated[bool, typer.Option("--quick", help="One case of each operator, and no compiled PyTorch.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")] = False,
+    weights: Annotated[
+        Path | None,
+        typer.Option(
+            "--input", metavar="FILE.safetensors", help="Run the casts on a matrix of each shape in this file."
+        ),
+    ] = None,
+    backend: common.BackendOption = common.Backend.CPU,
+    matching: common.CaseOption = "",
+) -> None:
+    """Check each result, then time it in turns with a copy of the same bytes and with PyTorch.
+
+    A simulator has no times, so it gives its counts of memory traffic and instructions, at 256 tokens.
+    """
+    is_simulated = backend.value.endswith("-sim")
+    rows: list[dict[str, Any]] = []
+    timings: list[benchmark.Timing] = []
+
+    def measure(case: Case, device: torch.device) -> list[str]:
+        if is_simulated:
+            figures: dict[str, Any] = benchmark.count_case(case, backend.value.removesuffix("-sim"))
+        else:
+            timings.append(benchmark.time_case(case, device, rounds=3 if quick else 7, compiled=not quick))
+            figures = timings[-1].figures()
+        rows.append({"operator": case.operator.name, "case": case.label, **figures})
+        return []
+
+    verdict = common.Verdict()
+    with common.clear_errors(), targets.running_on(backend.value) as device:
+        selected = benchmark.select(cases.operators(operators or ()), quick, matching)
+        if weights is not None:
+            selected = benchmark.on_weights(selected, weights)
+        if is_simulated:
+            selected = benchmark.for_simulator(selected)
+        machine = info.describe(backend.value)
+        for case in common.in_progress(selected, lambda case: case.id, log=True):
+            may_refuse = weights is not None and backend != common.Backend.CPU
+            verdict.add(case.id, partial(measure, case, device), may_refuse)
+
+    means = benchmark.geometric_means(timings)
+    if as_json:
+        report = {"backend": backend.value, "machine": machine, "versions": info.versions(), "results": rows}
+        print(json.dumps(report | {"geometric_means": means, "failures": verdict.failures}, indent=2))
+    elif rows:
+        _print_table(f"{backend.value}: {machine}", rows, means, hidden=() if is_simulated else ("bytes",))
+    if verdict.failures or verdict.skipped or not rows:
+        verdict.conclude(common.err)
+
+
+def _print_table(title: str, rows: list[dict[str, Any]], means: dict[str, float], hidden: tuple[str, ...]) -> None:
+    shown = {name: style for name, style in _FIGURES.items() if rows[0].get(name) is not None and name not in hidden}
+    figures = [Column(heading, justify="right", no_wrap=True) for heading, _ in shown.values()]
+    names = Column("operator", no_wrap=True), Column("case", overflow="fold")
+    table = Table(*names, *figures, title=title, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for row in rows:
+        case = " ".join(
+            field.partition("=")[2] if field.startswith(_PLAIN) else field for field in row["case"].split(",")
+        )
+        table.add_row(row["operator"], case, *(form.format(row[name]) for name, (_, form) in shown.items()))
+    if means:
+        table.add_section()
+        cells = [form.format(means[name]) if name in means else "" for name, (_, form) in shown.items()]
+        table.add_row("geometric mean", "streaming operators", *cells, style="bold")
+    Console(markup=False, highlight=False, width=None if common.out.is_terminal else 160).print(table)
