@@ -1,0 +1,120 @@
+"""The gate's forward. A core keeps the weights of one group of streams in UB, and takes one slice of the tokens."""
+
+import tilelang.ascend.language as T
+import torch
+
+from cann_ops_tilelang.backends.ascend import BLOCK_BYTES
+from cann_ops_tilelang.backends.ascend import vector as V
+from cann_ops_tilelang.engram.ascend import tiling
+
+S = T.simd
+
+
+@T.macro
+def _add_to_sums(
+    sums: list[V.Pair], x_ub: V.Buffer, k_ub: V.Buffer, w_ub: V.Buffer, member: V.Expr, d: V.Expr, inside: V.Pair | None
+) -> None:
+    """Add one step to Σx², Σk² and Σxwk."""
+    x = V.padded(V.load(x_ub[d]), inside)
+    k = V.padded(V.load(k_ub[d]), inside)
+    w = V.padded(V.load(w_ub[member, d]), inside)
+    V.add_product(sums[0], x, x)
+    V.add_product(sums[1], k, k)
+    V.add_product(sums[2], V.product(x, w), k)
+
+
+@T.macro
+def _rstd(squares: V.Expr, per_element: V.Expr, eps: V.Expr) -> V.Expr:
+    return V.divide(S.vdup(1.0, "float32"), S.vsqrt(S.vadds(S.vmuls(squares, per_element), eps)))
+
+
+@T.macro
+def _gate(z: V.Expr, clamp_value: V.Expr) -> V.Expr:
+    root = S.vsqrt(S.vmaxs(S.vabs(z), clamp_value))
+    # What is neither above nor below zero, a zero or a NaN, passes as it is.
+    above, below = S.vcmps(z, 0.0, op="gt"), S.vcmps(z, 0.0, op="lt")
+    return V.sigmoid(S.vsel(root, S.vsel(S.vneg(root), z, below), above))[0]
+
+
+def gate_forward(dtype: torch.dtype, save_for_backward: bool, residual: bool) -> V.PrimFunc:
+    """There are `tasks` pairs of a group and a slice.
+
+    `per_element` is 1 / hidden and `per_root` its square root. As arguments, they need no scalar float arithmetic.
+    """
+    tokens, streams, hidden = T.dynamic("tokens"), T.dynamic("streams"), T.dynamic("hidden")
+    element, width = V.element(dtype), tiling.forward_width(dtype)
+
+    @T.prim_func
+    def gate_forward(
+        hidden_states: T.Tensor((tokens, streams, hidden), element),
+        kv: T.Tensor((tokens, streams + 1, hidden), element),
+        weight_fused: T.Tensor((streams, hidden), "float32"),
+        output: T.Tensor((tokens, streams, hidden), element),
+        dot: T.Tensor((tokens, streams), "float32"),
+        gate_score: T.Tensor((tokens, streams), "float32"),
+        rstd_x: T.Tensor((tokens, streams), "float32"),
+        rstd_k: T.Tensor((tokens, streams), "float32"),
+        eps: T.float32,
+        clamp_value: T.float32,
+        per_element: T.float32,
+        per_root: T.float32,
+        group: T.int32,
+        slices: T.int32,
+        tasks: T.int32,
+        cores: T.int32,
+    ) -> None:
+        with T.Kernel(cores) as core:
+            T.assume(hidden <= width)
+            T.assume(group <= tiling.MAX_GROUP)
+            w_ub = T.alloc_shared((tiling.MAX_GROUP, width), "float32")
+            x_ub = T.alloc_shared((width,), element)
+            k_ub = T.alloc_shared((width,), element)
+            v_ub = T.alloc_shared((width,), element)
+            statistics_ub = T.alloc_shared((4, BLOCK_BYTES // 4), "float32")
+            # The output replaces the key, so one key is being loaded, one used and one stored.
+            T.annotate_buffer_versions({w_ub: 1, x_ub: 2, k_ub: 3, v_ub: 2})
+            if save_for_backward:
+                T.annotate_buffer_versions({statistics_ub: 2})
+
+            for task in T.Persistent([tasks], cores, core, group_size=1):
+                first = V.computed_once(task // slices * group)
+                first_token = V.computed_once(task % slices)
+                T.copy(weight_fused[first : first + group, :], w_ub[:group, :hidden])
+                turns = V.computed_once(T.ceildiv(tokens - first_token, slices))
+                for turn in T.Pipelined(turns, num_stages=2):
+                    t = first_token + turn * slices
+                    T.copy(kv[t, streams, :], v_ub[:hidden])
+                    for member in T.Pipelined(group, num_stages=3):
+                        T.assume_no_conflict(output)
+                        T.copy(hidden_states[t, first + member, :], x_ub[:hidden], l2_cache_ctrl=V.READ_ONCE)
+                        T.copy(kv[t, first + member, :], k_ub[:hidden], l2_cache_ctrl=V.READ_ONCE)
+                        with T.SimdVF():
+                            sums = [V.zeros(), V.zeros(), V.zeros()]
+                            V.each_step(hidden, _add_to_sums, sums, x_ub, k_ub, w_ub, member)
+                            rx = _rstd(V.total(sums[0]), per_element, eps)
+                            rk = _rstd(V.total(sums[1]), per_element, eps)
+                            p = V.total(sums[2])
+                            g = _gate(S.vmuls(S.vmul(S.vmul(p, rx), rk), per_root), clamp_value)
+                            if save_for_backward:
+                                for index, statistic in enumerate((p, g, rx, rk)):
+                                    S.vsts(statistics_ub[index, member], statistic, dist="ONEPT_B32")
+                            for d in V.steps(hidden):
+                                if residual:
+                                    y = V.mutable(V.load(x_ub[d]))
+                                    V.add_product(y, V.both(g), V.load(v_ub[d]))
+                                else:
+                                    y = V.product(V.both(g), V.load(v_ub[d]))
+                                V.store(k_ub[d], y)
+                        T.copy(k_ub[:hidden], output[t, first + member, :])
+                    if save_for_backward:
+                        T.assume_no_conflict(dot)
+                        T.assume_no_conflict(gate_score)
+                        T.assume_no_conflict(rstd_x)
+                        T.assume_no_conflict(rstd_k)
+                        with T.Task():
+                            T.copy(statistics_ub[0, :group], dot[t, first : first + group])
+                            T.copy(statistics_ub[1, :group], gate_score[t, first : first + group])
+                            T.copy(statistics_ub[2, :group], rstd_x[t, first : first + group])
+                            T.copy(statistics_ub[3, :group], rstd_k[t, first : first + group])
+
+    return gate_forward
