@@ -9,8 +9,9 @@ from contextlib import nullcontext
 import pytest
 import torch
 
-from cann_ops_tilelang.backends.ascend import SimulatorFault
+from cann_ops_tilelang.backends.ascend import UB_BYTES, SimulatorFault
 from cann_ops_tilelang.backends.ascend.simulator.program import Program
+from cann_ops_tilelang.backends.ascend.ub_layout import UbBuffer
 
 
 def load(buffer="a", offset=0, size=256):
@@ -161,6 +162,15 @@ def test_a_load_past_its_buffer_gets_poison_where_it_races(ascendc, tensors):
     body = [load("a + 992", size=32), "asc_sync();", load("b"), "vector_part(a, b, 0);", "asc_sync();", store()]
     ascendc(body, ["vsts_norm(vlds_norm(a + 992, 0), a, 0, asc_create_mask_b8(PAT_ALL));"]).run([x, y, 0])
     assert y[:256].tolist() == [*range(32), *[0xFF] * 224]
+
+
+def test_a_load_may_not_leave_the_usable_ub(ascendc, tensors):
+    lowered = ascendc(["vector_part(a, b, step);"], ["vlds_norm(a + step, 0);"]).lowered
+    whole = [UbBuffer("a", 0, UB_BYTES, UB_BYTES)]
+    program = Program(dataclasses.replace(lowered, ub_bytes=UB_BYTES, ub_buffers=whole))
+    program.run([*tensors, UB_BYTES - 256])
+    with pytest.raises(SimulatorFault, match="past the usable UB"):
+        program.run([*tensors, UB_BYTES - 224])
 
 
 @pytest.mark.parametrize(("destination", "is_ordered"), [("one", True), ("other", False)])

@@ -64,6 +64,11 @@ def comparison(name, function):
     return expression, I16, lambda a, b: mask_of(function(a, b), 2)
 
 
+def scalar_comparison(name):
+    expression = as_lanes(f"vcmps_{name}({first(I16)}, int16_t{{3}}, {ALL})")
+    return expression, I16, lambda a, b: mask_of(getattr(torch, name)(a, 3), 2)
+
+
 LANE = torch.arange(256)
 FIVE, THIRDS = "update_mask_b16(5)", "asc_create_mask_b16(PAT_M3)"
 
@@ -82,6 +87,7 @@ CASES = {
     "not equal": comparison("ne", torch.ne),
     "at most": comparison("le", torch.le),
     "greater": comparison("gt", torch.gt),
+    **{f"{name} a scalar": scalar_comparison(name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
     "widening sum": unary("vcadd", I16, lambda a: padded(a[:5].sum(0, True).int(), 64), FIVE),
     "block sums": unary("vcgadd", F32, lambda a: padded(a.view(8, 8).sum(1), 64)),
     "pair sums": unary("vcpadd", F32, lambda a: padded(a.view(32, 2).sum(1), 64)),
@@ -107,6 +113,9 @@ CASES = {
     ),
     "upsample": load("upsample", I16, lambda both: both[:64].repeat_interleave(2)),
     "downsample": load("downsample", U8, lambda both: both[::2]),
+    "a zero after each": load("unpack", I16, lambda both: torch.nn.functional.pad(both[:64, None], (0, 1)).flatten()),
+    "three zeros after each": load("unpack4", U8, lambda both: both[:64].int()),
+    "repeat an element": load("brc_elem", F16, lambda both: both[:1].repeat(128)),
     "repeat a block": load("brc_datablock", F32, lambda both: both[:8].repeat(8)),
     "an element a block": load("brc_elem2datablock", I16, lambda both: both[:8].repeat_interleave(16)),
     "every third lane": (as_lanes(THIRDS), U8, lambda a, b: mask_of(LANE[:128] % 3 == 0, 2)),
@@ -124,6 +133,11 @@ CASES = {
     ),
     "widen odd lanes": (cast(F16, F32, "PART_ODD"), F16, lambda a, b: a[1::2].float()),
     "widen a quarter": (cast(U8, "uint32_t", "PART_P2"), U8, lambda a, b: a[2::4].int()),
+    "widening integers masks the source": (
+        cast("uint16_t", "uint32_t", "PART_ODD", mask=FIVE),
+        I16,
+        lambda a, b: padded(a[1:5:2].int() & 0xFFFF, 64),
+    ),
     "saturate integers": (
         cast("uint16_t", U8, "RS_ENABLE", "PART_ODD"),
         I16,
@@ -211,17 +225,15 @@ def test_instruction(evaluate, name):
 
 
 @pytest.mark.parametrize("dtype", [F16, BF16, E4M3, E5M2])
-def test_narrowing_rounds_to_nearest_even(evaluate, dtype):
+def test_narrowing_rounds_to_nearest_even_and_never_saturates(evaluate, dtype):
     # Every tie of every format, and its neighbours.
     upper = torch.arange(1 << 20, dtype=torch.int64)[:: 1 if dtype == F16 else 8] << 12
     upper = upper[(upper >> 23) % 256 < 150] if dtype == F16 else upper
     x = (upper[:, None] + torch.tensor([-1, 0, 1])).flatten().to(I32).view(F32)
-    largest, step = torch.finfo(dtype).max, 4 // dtype.itemsize
-    saturated = evaluate(f"to {dtype} RS_ENABLE", x).view(dtype)[::step]
-    assert_identical(saturated, x.nan_to_num(0).clamp(-largest, largest).to(dtype))
     # e4m3 has no infinity, and whether PyTorch saturates to it depends on the version.
     expected = torch.where(x.abs() > 464, torch.nan, x).to(dtype) if dtype == E4M3 else x.to(dtype)
-    assert_identical(evaluate(f"to {dtype} RS_DISABLE", x).view(dtype)[::step], expected)
+    for saturation in ("RS_ENABLE", "RS_DISABLE"):
+        assert_identical(evaluate(f"to {dtype} {saturation}", x).view(dtype)[:: 4 // dtype.itemsize], expected)
 
 
 @pytest.mark.parametrize("dtype", [F16, E4M3, E5M2])

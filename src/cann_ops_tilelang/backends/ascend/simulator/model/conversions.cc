@@ -104,8 +104,9 @@ void convert_elements(uint32_t* elements, int count, Type from, Type to, const C
   if (to == Type::s32) {
     map([&](uint32_t bits) { return float_to_int32(std::bit_cast<float>(bits), rounding, saturate); });
   } else if (to != Type::f32) {
+    // asc_init makes the CTRL register override the instruction's flag, and CTRL leaves floats unsaturated.
     const Format format = format_of(to);
-    map([=](uint32_t bits) { return encode(format, std::bit_cast<float>(bits), rounding, saturate); });
+    map([=](uint32_t bits) { return encode(format, std::bit_cast<float>(bits), rounding, false); });
   }
 }
 
@@ -121,10 +122,11 @@ void convert(Out dst, In src, Mask mask, Conversion conversion) {
   for (int index = 0; index < count; ++index) elements[index] = from.read(src.bytes, index);
   convert_elements(elements, count, src.type, dst.type, conversion);
   if (!all_active(mask, width_of(src.type))) {
+    // Only for these do the documents say whether a widening conversion masks its source or its result.
+    const bool masks_source = is_integer(src.type) && width_of(dst.type) == 2 * width_of(src.type);
     for (int index = 0; index < count; ++index) {
-      const bool active = bit(mask, index * lane_bytes);
-      // The documents do not say whether a widening conversion masks its source or its result.
-      if (active != bit(mask, from.first_bit(index) / 8)) {
+      const bool active = bit(mask, from.first_bit(index) / 8);
+      if (!masks_source && active != bit(mask, index * lane_bytes)) {
         fail("unmodelled", "", "the mask of this vcvt selects other lanes of its source than of its result");
       }
       if (!active) elements[index] = 0;

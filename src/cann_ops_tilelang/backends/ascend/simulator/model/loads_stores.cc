@@ -105,7 +105,7 @@ void asc_gather(Out dst, Address base, In index, Mask mask) {
 }
 
 void asc_storealign(Address dst, In src, int32_t offset, Mask mask) {
-  store(__func__, kLoadable | kInt64, dst, src, offset, mask, 1);
+  store(__func__, kLoadable, dst, src, offset, mask, 1);
 }
 
 void asc_storealign_pack(Address dst, In src, int32_t offset, Mask mask) {

@@ -10,6 +10,8 @@ struct BlockBounds {
   uint32_t buffer_end, version_end;
 };
 
+constexpr size_t kUsableUbBytes = 248 << 10;
+
 std::span<const Region> ub_buffers;
 BlockBounds bounds[kUbBytes / kBlockBytes];
 
@@ -97,6 +99,9 @@ void check_ub(Access access, pipe_t pipe, const void* address, size_t bytes) {
 
 void load_from_ub(uint8_t* dst, const uint8_t* address, size_t bytes) {
   const size_t begin = require_in_buffer(Access::kRead, PIPE_V, address, 1), end = begin + bytes;
+  if (end > kUsableUbBytes) {
+    fail("bounds", ub_buffer_name(address), "V reads %zu bytes at UB offset %zu, past the usable UB", bytes, begin);
+  }
   const size_t checked_end = std::min<size_t>(end, bounds[begin / kBlockBytes].version_end);
   std::memcpy(dst, address, bytes);
   for (int other = 0; other < kPipes; ++other) {
