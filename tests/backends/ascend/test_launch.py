@@ -142,7 +142,7 @@ def test_threads_reduce_and_assertions_surface(sample):
 @pytest.fixture
 def npu(monkeypatch):
     """Stand-ins for a tensor on the second NPU, `torch.npu` and `tilelang.compile`, which log what they are asked."""
-    events = []
+    events, scripts = [], []
 
     @contextmanager
     def device(chosen):
@@ -151,13 +151,14 @@ def npu(monkeypatch):
         events.append(("leave", chosen.index))
 
     def compile_kernel(prim_func, target):
+        scripts.append(prim_func.script())
         events.append(("compile", str(prim_func.attrs["global_symbol"]), target))
         return lambda *arguments: events.append(("launch", arguments))
 
     monkeypatch.setattr(importlib.import_module("tilelang"), "compile", compile_kernel)
     monkeypatch.setattr(torch, "get_device_module", {"npu": SimpleNamespace(device=device)}.get)
     tensor = mock.NonCallableMock(torch.Tensor, device=SimpleNamespace(type="npu", index=1))
-    return SimpleNamespace(events=events, tensor=tensor)
+    return SimpleNamespace(events=events, scripts=scripts, tensor=tensor)
 
 
 @pytest.mark.parametrize(("setting", "target"), [("auto", "ascend"), ("pto", "pto")])
@@ -171,6 +172,12 @@ def test_npu_tensors_go_to_the_jit_on_their_device(sample, npu, monkeypatch, set
     assert npu.events == [enter, ("compile", "affine", target), launch, leave, enter, launch, leave]
     assert npu.tensor.method_calls == []  # nothing that could wait for the device
     assert record.launches == []
+
+
+@pytest.mark.filterwarnings("ignore:Non-empty msg")
+def test_assertions_reach_the_jit_although_tilelang_saw_no_npu(sample, npu):
+    ascend.Kernel(sample("positive_total").definition)(npu.tensor, npu.tensor)
+    assert "the total is not positive" in npu.scripts[0]
 
 
 def test_ub_overflow_never_reaches_the_jit(sample, npu):

@@ -58,12 +58,16 @@ class Kernel:
         lowered = self.lower(target)
         if config.should_print_kernel_source():
             print(lowered.source)
-        # TileLang makes the tensors' device current and does not switch back. It finds the current stream itself.
+        # TileLang makes the tensors' device current and does not switch back. At each launch it asks torch_npu for the
+        # current stream. That waits for the host's queue of submissions and not for the device, so capture allows it.
         with torch.get_device_module("npu").device(device):
             if target not in self._compiled:
                 import tilelang
 
-                self._compiled[target] = tilelang.compile(self.definition.trace(), target=target)
+                # TileLang looks for an NPU once, when it is imported, which may be before torch_npu is.
+                with lowering.keep_assertions():
+                    prim_func = self.definition.trace()
+                self._compiled[target] = tilelang.compile(prim_func, target=target)
             self._compiled[target](*arguments)
 
 
