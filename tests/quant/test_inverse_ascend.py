@@ -1,9 +1,7 @@
 """What is particular to Ascend in dequantization and the lossless cast. All of it runs in the simulator."""
 
 import itertools
-import runpy
-import statistics
-from pathlib import Path
+from functools import partial
 
 import pytest
 import torch
@@ -16,14 +14,10 @@ from cann_ops_tilelang.quant.ascend.storage import LONGEST_SIDE, Storage, operan
 from cann_ops_tilelang.quant.formats import E1M2, E2M1, E4M3, E5M2
 from cann_ops_tilelang.quant.types import Quantized
 
-KERNELS = "cann_ops_tilelang.quant.ascend"
+from ..backends.ascend import kernel_checks as checks
+
 TYPE_NUMBERS = {"e4m3": 292, "e5m2": 291, "e2m1": 296, "e1m2": 297}
 SQUARE = (128, 128)
-
-
-@pytest.fixture(autouse=True)
-def _seed():
-    torch.manual_seed(0)
 
 
 def make_pair(shape, fmt, block, word=None, column_major=False):
@@ -123,10 +117,9 @@ def test_lossless_cast_asserts_where_the_cpu_raises(scale, code, others, place):
     assert caught.value.kind == "assertion"
 
 
-def test_a_later_tile_does_not_clear_the_assertion(monkeypatch):
-    monkeypatch.setenv("OPS_TILELANG_NUM_VECTOR_CORES", "1")
+def test_a_later_tile_does_not_clear_the_assertion():
     x = one_odd_block(2.0**-12, 1, place=(0, 0))
-    with simulate("ascend"), pytest.raises(ascend.SimulatorFault, match="cannot be cast losslessly"):
+    with checks.simulate_on(1), pytest.raises(ascend.SimulatorFault, match="cannot be cast losslessly"):
         quant.per_block_cast_lossless(x, "e4m3", (1, 32), SQUARE, round_sf=True)
 
 
@@ -213,15 +206,14 @@ LOWERINGS = [
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("target", ["ascend", "pto"])
+@checks.each_target
 @pytest.mark.parametrize(("module", "function", "source", "result"), LOWERINGS)
 def test_kernels_lower_within_ub(module, function, source, result, target):
-    lowered = ascend.kernel(f"{KERNELS}.{module}", function, source, result).lower(target)
-    assert 0 < lowered.ub_bytes <= ascend.UB_BYTES
+    lowered = checks.assert_lowers_within_ub(target, f"quant.ascend.{module}", function, source, result)
     assert ("assert" in lowered.source.lower()) == (module == "lossless")
 
 
-TOKENS, WIDTHS, CORES = 384, (4096, 7168), 72
+TOKENS, WIDTHS = 384, (4096, 7168)
 FORMATS = ("e4m3", "e2m1")
 SCALES = {"fp32": (None, False), "packed": (torch.int16, False), "packed-col": (torch.int16, True)}
 
@@ -266,44 +258,18 @@ def per_block_cast_lossless_calls():
         yield name, *[lambda library, arguments=arguments: library.per_block_cast_lossless(*arguments)] * 2
 
 
-def costs(record):
-    """Return the GM bytes and the vector instructions."""
-    counts = [launch.counts for launch in record.launches]
-    gm_bytes = sum(count["gm_read_bytes"] + count["gm_written_bytes"] for count in counts)
-    assert all(count["cores"] == CORES for count in counts)
-    return gm_bytes, sum(count["vector_instructions"] for count in counts)
-
-
 @pytest.mark.sweep
 @pytest.mark.parametrize(
     "calls",
     [cast_back_calls, per_token_cast_back_calls, dynamic_mx_dequant_calls, per_block_cast_lossless_calls],
     ids=lambda calls: calls.__name__.removesuffix("_calls"),
 )
-def test_costs_beside_tile_kernels(calls, monkeypatch, capsys):
-    tile_kernels = pytest.importorskip("tile_kernels", reason="the comparison needs TileKernels 2.1 (tile_kernels)")
-    harness = runpy.run_path(str(Path(__file__).parents[1] / "backends" / "ascend" / "tile_kernels_simulation.py"))
-    monkeypatch.setenv("OPS_TILELANG_NUM_VECTOR_CORES", str(CORES))
-    lines, byte_ratios, instruction_ratios = [], [], []
+def test_costs_beside_tile_kernels(calls, capsys):
+    comparison, operator = checks.Comparison(), calls.__name__.removesuffix("_calls")
     for name, call_ours, call_theirs in calls():
-        with simulate("ascend") as our_record:
-            ours = call_ours(quant)
-        with harness["simulate_tile_kernels"](CORES) as their_record:
-            theirs = call_theirs(tile_kernels.quant)
+        ours, theirs = comparison.measure(
+            operator, name, partial(call_ours, quant), lambda peer, call=call_theirs: call(peer.quant)
+        )
         for got, wanted in zip(ours, theirs, strict=True) if isinstance(ours, tuple) else [(ours, theirs)]:
             assert torch.equal(compare.bits(got), compare.bits(wanted)), name
-        (our_bytes, our_instructions), (their_bytes, their_instructions) = costs(our_record), costs(their_record)
-        byte_ratios.append(our_bytes / their_bytes)
-        instruction_ratios.append(our_instructions / their_instructions)
-        lines.append(
-            f"| {name} | {our_bytes} | {their_bytes} | {byte_ratios[-1]:.3f} "
-            f"| {our_instructions} | {their_instructions} | {instruction_ratios[-1]:.2f} |"
-        )
-
-    mean = statistics.geometric_mean(instruction_ratios)
-    with capsys.disabled():
-        print(f"\n{calls.__name__.removesuffix('_calls')}, simulated on {CORES} vector cores")
-        print("| Case | GM bytes | TileKernels | Ratio | Vector instructions | TileKernels | Ratio |")
-        print("|---" * 7 + "|", *lines, f"Geometric mean of the instruction ratios: {mean:.2f}", sep="\n")
-    assert max(byte_ratios) <= 1.05
-    assert mean <= 1.15
+    comparison.conclude(capsys)

@@ -1,4 +1,3 @@
-import runpy
 from pathlib import Path
 
 import pytest
@@ -55,10 +54,3 @@ def ascendc():
         return Program(lowered)
 
     return build
-
-
-@pytest.fixture(scope="session")
-def simulate_tile_kernels():
-    """The context manager of tile_kernels_simulation.py."""
-    pytest.importorskip("tile_kernels", reason="calibration needs TileKernels 2.1 (the package tile_kernels)")
-    return runpy.run_path(str(FOLDER / "tile_kernels_simulation.py"))["simulate_tile_kernels"]

@@ -5,6 +5,8 @@ import importlib
 import pytest
 import torch
 
+from .tile_kernels_simulation import simulate_tile_kernels
+
 pytestmark = pytest.mark.sweep
 
 CORES = 8
@@ -15,10 +17,11 @@ COLUMNS = {**PACKED, "use_tma_aligned_col_major_sf": True}
 
 
 @pytest.fixture
-def tk(simulate_tile_kernels):
+def tk():
+    tile_kernels = pytest.importorskip("tile_kernels", reason="calibration needs TileKernels 2.1 (tile_kernels)")
     torch.manual_seed(0)
     with simulate_tile_kernels(CORES) as record:
-        yield importlib.import_module("tile_kernels")
+        yield tile_kernels
     assert record.launches
 
 

@@ -4,7 +4,7 @@
         tile_kernels.quant.per_token_cast(x, "e4m3", 32)
     print(record.launches[0].counts)
 
-Tests in this folder get it as a fixture. A script finds it with PYTHONPATH=tests/backends/ascend.
+A script finds it with PYTHONPATH=tests/backends/ascend.
 """
 
 import functools

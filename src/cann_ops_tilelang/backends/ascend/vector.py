@@ -1,4 +1,4 @@
-"""fp32 arithmetic on rows of bf16 or fp32 in UB, for use inside `T.SimdVF`.
+"""fp32 arithmetic on rows of 16- or 32-bit floats in UB, for use inside `T.SimdVF`.
 
 A row is walked in steps of `STEP` elements. A step is a *pair* of registers, its even and its odd elements: bf16 widens
 into that form from a single load, and the two halves give independent chains of instructions.
@@ -80,10 +80,10 @@ def store(first: T.Ref, pair: Pair) -> None:
         S.vsts(first, low)
         S.vsts(_after(first, LANES), high)
     else:
-        # Saturation would hide infinities and NaNs. Each conversion zeroes the other's lanes.
-        even = T.reinterpret(S.vcvt(pair[0], "bfloat16", sat=False, part=0), "uint16x128")
-        odd = T.reinterpret(S.vcvt(pair[1], "bfloat16", sat=False, part=1), "uint16x128")
-        S.vsts(first, T.reinterpret(S.vor(even, odd), "bfloat16x128"), dist="NORM_B16")
+        # Each conversion zeroes the other's lanes. With no saturation, infinities and NaNs survive.
+        even = T.reinterpret(S.vcvt(pair[0], first.dtype, sat=False, part=0), "uint16x128")
+        odd = T.reinterpret(S.vcvt(pair[1], first.dtype, sat=False, part=1), "uint16x128")
+        S.vsts(first, T.reinterpret(S.vor(even, odd), f"{first.dtype}x128"), dist="NORM_B16")
 
 
 @T.macro

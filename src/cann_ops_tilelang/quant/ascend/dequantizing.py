@@ -1,14 +1,13 @@
 """The dequantizing kernel, behind `cast_back` and `dynamic_mx_dequant`."""
 
-from typing import Any
-
 import tilelang.ascend.language as T
 import torch
 
+from cann_ops_tilelang.backends.ascend import vector as V
 from cann_ops_tilelang.quant.ascend import decoders
-from cann_ops_tilelang.quant.ascend.decoders import LANES, STEP
+from cann_ops_tilelang.quant.ascend.decoders import STEP
 from cann_ops_tilelang.quant.ascend.storage import Storage
-from cann_ops_tilelang.quant.ascend.windows import Buffer, Expr, Register, declare_rows
+from cann_ops_tilelang.quant.ascend.windows import Buffer, declare_rows
 
 S = T.simd
 
@@ -24,10 +23,10 @@ def _tile(storage: Storage) -> tuple[int, int]:
     return rows, STEP if height < 8 and width % 16 else _TILE_COLUMNS
 
 
-def dequantize(storage: Storage, dtype: torch.dtype) -> Any:
+def dequantize(storage: Storage, dtype: torch.dtype) -> V.PrimFunc:
     """`result` is a stack of `batches` matrices of `period` rows, each with its own words of scales."""
     data_type, sf_type = decoders.declare(storage)
-    result_dtype = str(dtype).removeprefix("torch.")
+    result_dtype = V.element(dtype)
     tile_rows, tile_columns = _tile(storage)
     in_bf16 = dtype == torch.bfloat16 and decoders.is_exact_in_bf16(storage)
 
@@ -70,19 +69,4 @@ def _decode(reader: decoders.Reader, tile: decoders.Tile, result_ub: Buffer, in_
             if in_bf16:
                 S.vsts(result_ub[row, column], S.vmul(decoders.load_e2m1(reader, row, column), scales), dist="NORM_B16")
             else:
-                even, odd = decoders.load_values(reader, table, row, column, scales)
-                _store(result_ub, row, column, even, odd)
-
-
-@T.macro
-def _store(result_ub: Buffer, row: Expr, column: Expr, even: Register, odd: Register) -> None:
-    dtype = str(result_ub.dtype)
-    if dtype == "float32":
-        first, second = S.vintlv(even, odd)
-        S.vsts(result_ub[row, column], first)
-        S.vsts(result_ub[row, column + LANES], second)
-    else:
-        # Each conversion fills one half of every 32-bit lane. Saturation would lose NaN and infinity.
-        low = T.reinterpret(S.vcvt(even, dtype, sat=False, part=0), "uint16x128")
-        high = T.reinterpret(S.vcvt(odd, dtype, sat=False, part=1), "uint16x128")
-        S.vsts(result_ub[row, column], T.reinterpret(S.vor(low, high), f"{dtype}x128"), dist="NORM_B16")
+                V.store(result_ub[row, column], decoders.load_values(reader, table, row, column, scales))
