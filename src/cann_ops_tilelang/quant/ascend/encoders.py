@@ -1,0 +1,149 @@
+"""From a step of scaled values to its codes, and back to the values of those.
+
+A step is one register of bf16, or its first and its second half in fp32. A block that is not finite has a multiplier
+of NaN, and must get code 0. Only the conversion to e2m1 does that by itself, and only it saturates.
+"""
+
+import tilelang.ascend.language as T
+
+from cann_ops_tilelang.backends.ascend.vector import HALVES, LANES, Pair
+from cann_ops_tilelang.quant.ascend.decoders import EXPONENT
+from cann_ops_tilelang.quant.ascend.sources import widen
+from cann_ops_tilelang.quant.ascend.tiling import Cast
+from cann_ops_tilelang.quant.ascend.windows import Buffer, Expr, Register, lane_numbers
+from cann_ops_tilelang.quant.formats import E1M2, E2M1, E4M3, E5M2, Format, Rounding
+
+S = T.simd
+
+_DTYPES = {E4M3: "float8_e4m3fn", E5M2: "float8_e5m2", E2M1: "float4_e2m1fn"}
+# After `round_stochastically` the values are exact.
+_MODES = {"rint": "ROUND_R", "round": "ROUND_A", "floor": "ROUND_F", "stochastic": "ROUND_R"}
+_SEED = 0x9E3779B9
+
+
+def finite_lanes(cast: Cast, multipliers: Register) -> Register:
+    """Return the mask of `multiply`: the lanes of finite blocks, or `None` where NaN is dealt with later."""
+    takes_nan = cast.writes == "values" or (cast.target.format == E2M1 and cast.rounding != "stochastic")
+    return None if takes_nan or cast.has_given_scales else S.vcmp(multipliers, multipliers, op="eq")
+
+
+@T.macro
+def multiply(cast: Cast, values: Register, multipliers: Register, finite: Register) -> Register:
+    """Scale one register, and make it fit for conversion."""
+    product = S.vmul(values, multipliers, finite)
+    if cast.rounding == "floor":
+        # A negative product that underflowed must not become -0. Its value is itself too small for any other code.
+        scaled = S.vsel(values, product, S.vcmps(product, 0.0, finite, "eq"))
+    elif cast.must_clamp:
+        largest = cast.target.format.largest
+        is_number = S.vcmp(product, product, op="eq") if cast.has_given_scales else None
+        scaled = S.vmaxs(S.vmins(product, largest), -largest, is_number)
+    else:
+        scaled = product
+    return scaled
+
+
+@T.macro
+def store_codes(codes_ub: Buffer, row: Expr, column: Expr, halves: Pair, element: Format, rounding: Rounding) -> None:
+    """Write the codes of a step of fp32."""
+    if element == E2M1:
+        _store(codes_ub, row, column // 2, _convert(_to_odd_bf16(halves), element, rounding))
+    elif element == E1M2:
+        even, odd = S.vdintlv(halves[0], halves[1])
+        _store(codes_ub, row, column // 2, S.vor(_e1m2(even, rounding), S.vshls(_e1m2(odd, rounding), 4)))
+    else:
+        for half in HALVES:
+            _store(codes_ub, row, column + half * LANES, _convert(halves[half], element, rounding))
+
+
+@T.macro
+def store_bf16_codes(
+    codes_ub: Buffer, row: Expr, column: Expr, values: Register, element: Format, rounding: Rounding, zero: Register
+) -> None:
+    """Write the codes of a step of bf16. `zero` is a register of bf16 zeros."""
+    if element == E2M1:
+        _store(codes_ub, row, column // 2, _convert(values, element, rounding))
+    else:
+        store_codes(codes_ub, row, column, widen(values, zero), element, rounding)
+
+
+@T.macro
+def nearest(halves: Pair, element: Format, zero: Register) -> Pair:
+    """Return the values of the nearest codes to a step of fp32."""
+    if element == E2M1:
+        first, second = widen(nearest_bf16(_to_odd_bf16(halves), element, zero), zero)
+    else:
+        first = S.vcvt(_convert(halves[0], element, "rint"), "float32")
+        second = S.vcvt(_convert(halves[1], element, "rint"), "float32")
+    return first, second
+
+
+@T.macro
+def nearest_bf16(values: Register, element: Format, zero: Register) -> Register:
+    """Return the values of the nearest codes to a step of bf16, which holds them all."""
+    if element == E2M1:
+        rounded = S.vcvt(_convert(values, element, "rint"), "bfloat16")
+    else:
+        rounded = T.reinterpret(_split(nearest(widen(values, zero), element, zero))[1], "bfloat16x128")
+    return rounded
+
+
+@T.macro
+def round_stochastically(values: Register, element: Format, position: Expr) -> Register:
+    """Move fp32 values to one of their two neighbours in the format. `position` is the first one's index, as uint32."""
+    absolute = S.vabs(values)
+    magnitude = S.vmins(absolute, element.largest)
+    power = S.vmaxs(S.vand(_bits(magnitude), S.vdup(EXPONENT, "uint32")), (element.emin + 127) << 23)
+    step = S.vmuls(_floats(power), 2.0**-element.mantissa)
+    steps = S.vmul(magnitude, _floats(S.vsub(S.vdup(254 << 23, "uint32"), _bits(step))))
+    below = S.vcvt(S.vcvt(steps, "int32", round="ROUND_Z"), "float32")
+    goes_up = S.vcmp(_random_integers(position), S.vmuls(S.vsub(steps, below), 2.0**23), op="lt")
+    chosen = S.vmul(S.vsel(S.vadds(below, 1.0), below, goes_up), step)
+    return _floats(S.vor(_bits(chosen), S.vxor(_bits(values), _bits(absolute))))
+
+
+@T.macro
+def _random_integers(position: Expr) -> Register:
+    """Return a number below 2^23, as fp32, for each element from `position` on."""
+    seed = S.vadds(lane_numbers(), position + T.uint32(_SEED))
+    first = S.vxor(seed, S.vshls(seed, 13))
+    second = S.vxor(first, S.vshrs(first, 17))
+    third = S.vxor(second, S.vshls(second, 5))
+    return S.vcvt(T.reinterpret(S.vand(third, S.vdup(2**23 - 1, "uint32")), "int32x64"), "float32")
+
+
+def _bits(values: Register) -> Register:
+    return T.reinterpret(values, "uint32x64")
+
+
+def _floats(bits: Register) -> Register:
+    return T.reinterpret(bits, "float32x64")
+
+
+def _convert(values: Register, element: Format, rounding: Rounding) -> Register:
+    return S.vcvt(values, _DTYPES[element], round=_MODES[rounding])
+
+
+def _split(halves: Pair) -> Pair:
+    """Return the lower and the upper 16 bits of a step of fp32."""
+    return S.vdintlv(T.reinterpret(halves[0], "uint16x128"), T.reinterpret(halves[1], "uint16x128"))
+
+
+def _to_odd_bf16(halves: Pair) -> Register:
+    """e2m1 converts only from bf16. A last bit that records an inexact value keeps the two roundings as good as one."""
+    lower, upper = _split(halves)
+    return T.reinterpret(S.vor(upper, S.vmins(lower, 1)), "bfloat16x128")
+
+
+@T.macro
+def _e1m2(values: Register, rounding: Rounding) -> Register:
+    """The hardware has no such conversion, but the format's values are evenly spaced, so a code is an integer."""
+    steps = S.vcvt(S.vmuls(values, 2.0**E1M2.mantissa), "int32", round=_MODES[rounding])
+    sign = S.vshls(S.vshrs(_bits(values), 31), 3)
+    return S.vor(_bits(S.vmins(S.vabs(steps), 7)), sign)
+
+
+@T.macro
+def _store(codes_ub: Buffer, row: Expr, start: Expr, codes: Register) -> None:
+    """Write the first byte of each 32-bit lane."""
+    S.vsts(codes_ub[row, start], T.reinterpret(codes, "uint8x256"), dist="PK4_B32")
