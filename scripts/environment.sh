@@ -3,8 +3,16 @@
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv=$root/.venv
 
+has_npu() {
+  [[ -e /dev/davinci_manager ]]
+}
+
 # prepare_environment REQUIREMENTS: install that file of scripts/, unless it and the project are as they last were.
 prepare_environment() {
+  # torch_npu is tied to the host's CANN and to one PyTorch, so an Ascend host keeps the environment that is active.
+  if has_npu || [[ ${OPS_TILELANG_NO_VENV:-0} == 1 ]]; then
+    return
+  fi
   local stamp=$venv/$1.installed wanted
   wanted=$(cat "$root"/scripts/requirements*.txt "$root/pyproject.toml" <(echo "$root") | cksum)
   if [[ ! -f $stamp || $(<"$stamp") != "$wanted" ]]; then

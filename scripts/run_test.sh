@@ -1,7 +1,37 @@
 #!/usr/bin/env bash
-# Runs the tests on all cores, after setting up .venv. Arguments go to pytest.
+# Runs the tests, after setting up .venv: first the ordinary ones, then with fewer workers those that need much memory
+# or have no profile. Arguments go to pytest. With OPS_TILELANG_RUN_BENCHMARK=1 it runs only the benchmarks.
 set -euo pipefail
 source "$(dirname "$0")/environment.sh"
 prepare_environment requirements-dev.txt
 cd "$root"
-exec python -m pytest --numprocesses auto --dist worksteal "$@"
+
+if has_npu; then
+  npus=$(python -c 'from cann_ops_tilelang.testing.devices import npus; print(len(npus()))')
+  workers=$((npus * ${TILELANG_TEST_WORKERS_PER_NPU:-${OPS_TILELANG_TEST_WORKERS_PER_NPU:-2}}))
+  large_workers=$((npus * ${TILELANG_TEST_WORKERS_PER_NPU_LARGE:-${OPS_TILELANG_TEST_LARGE_WORKERS_PER_NPU:-1}}))
+  benchmarks=(--backend ascend --numprocesses "$npus")
+else
+  workers=auto
+  large_workers=0
+  benchmarks=(--numprocesses 0)
+fi
+
+if [[ ${OPS_TILELANG_RUN_BENCHMARK:-0} == 1 ]]; then
+  exec python -m pytest --run-benchmark -m benchmark "${benchmarks[@]}" \
+    --benchmark-regression-threshold 0.10 --benchmark-min-delta-us 1.0 "$@"
+fi
+
+# One stage may be empty, which pytest reports as 5. Both may not.
+outcome=5
+for stage in "ordinary $workers" "large $large_workers"; do
+  status=0
+  python -m pytest -x -m 'not sweep and not benchmark' --dist worksteal \
+    --stage "${stage% *}" --numprocesses "${stage#* }" "$@" || status=$?
+  case $status in
+    0) outcome=0 ;;
+    5) ;;
+    *) exit "$status" ;;
+  esac
+done
+exit "$outcome"

@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from cann_ops_tilelang.cli import common, info
-from cann_ops_tilelang.evaluation import benchmark, cases, targets
+from cann_ops_tilelang.evaluation import benchmark, cases, targets, timing
 from cann_ops_tilelang.evaluation.case import Case
 
 # The heading and the format of each figure that the table shows.
@@ -57,7 +57,7 @@ def bench(
         if is_simulated:
             figures: dict[str, Any] = benchmark.count_case(case, backend.value.removesuffix("-sim"))
         else:
-            timings.append(benchmark.time_case(case, device, rounds=3 if quick else 7, compiled=not quick))
+            timings.append(benchmark.time_case(case, device, rounds=3 if quick else timing.ROUNDS, compiled=not quick))
             figures = timings[-1].figures()
         rows.append({"operator": case.operator.name, "case": case.label, **figures})
         return []

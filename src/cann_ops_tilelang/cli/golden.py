@@ -50,7 +50,7 @@ def compare(
         if not directory.is_dir():
             raise ValueError(f"{directory} is not a folder; run `golden generate` first")
         cases.operators(operators or ())
-        folders = [folder for folder in golden.folders(directory, operators or []) if matching in folder.name]
+        folders = [folder for folder in golden.folders(directory, operators or []) if matching in f"{folder.name},"]
     verdict = common.Verdict()
     for folder in common.in_progress(folders, lambda folder: folder.name):
         if dtype is None or golden.may_have_dtype(folder, dtype.value):

@@ -104,7 +104,7 @@ def _engram_gate_fwd(
     return output, dot, gate_score, rstd_x, rstd_k
 
 
-@operator()
+@operator(needs_cores=True)
 def _engram_gate_bwd(
     call: Call,
     grad_out: Tensor,

@@ -19,6 +19,7 @@ from cann_ops_tilelang.evaluation.timing import time_in_turns
 
 _MODEL_TOKENS = 2048
 _SIMULATED_TOKENS = 256
+_COUNTS = ("gm_read_bytes", "gm_written_bytes", "vector_instructions")
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ def select(operators: Iterable[Operator], quick: bool, matching: str = "") -> li
     """Return the operators' benchmarks whose label holds `matching`, or the first such of each."""
     selected = []
     for operator in operators:
-        own = [case for variant in operator.benchmarks if matching in (case := Case(operator, variant)).label]
+        own = [case for variant in operator.benchmarks if matching in f"{(case := Case(operator, variant)).label},"]
         selected += own[:1] if quick else own
     return selected
 
@@ -105,8 +106,7 @@ def count_case(case: Case, simulator: str) -> dict[str, int]:
         arguments, size = _checked_arguments(case, torch.device("cpu"))
     with simulate(simulator) as record:
         case.operator.function(**arguments)
-    names = record.launches[0].counts
-    return {"bytes": size} | {name: sum(launch.counts[name] for launch in record.launches) for name in names}
+    return {"bytes": size} | {name: sum(launch.counts[name] for launch in record.launches) for name in _COUNTS}
 
 
 def is_headline(case: Case) -> bool:

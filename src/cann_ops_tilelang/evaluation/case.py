@@ -71,6 +71,11 @@ class Operator:
     def name(self) -> str:
         return self.function.__name__
 
+    @property
+    def family(self) -> str:
+        """The package that holds the operator, such as `quant`."""
+        return self.function.__module__.split(".")[1]
+
     def outputs(self, arguments: Arguments, returned: Any) -> dict[str, Tensor | None]:
         """Name everything that a call produced."""
         results = () if returned is None else returned if isinstance(returned, tuple) else (returned,)
@@ -86,10 +91,16 @@ class Case:
     variant: Variant
 
     @property
+    def parameters(self) -> dict[str, Any]:
+        """All that tells the case from the operator's others."""
+        return {
+            **self.variant.parameters,
+            **({} if self.variant.layout == "dense" else {"layout": self.variant.layout}),
+        }
+
+    @property
     def label(self) -> str:
-        """The parameters, as `name=value` fields."""
-        fields = [f"{name}={_text(value)}" for name, value in self.variant.parameters.items()]
-        return ",".join(fields if self.variant.layout == "dense" else [*fields, f"layout={self.variant.layout}"])
+        return ",".join(fields(self.parameters))
 
     @property
     def id(self) -> str:
@@ -104,6 +115,11 @@ class Case:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed((seed + zlib.crc32(self.id.encode())) % 2**63)
             return self.operator.arguments(**self.variant.parameters)
+
+
+def fields(parameters: Mapping[str, Any]) -> list[str]:
+    """Return `name=value` for each parameter that is not `None`."""
+    return [f"{name}={_text(value)}" for name, value in parameters.items() if value is not None]
 
 
 def tensors(arguments: Arguments) -> Iterator[tuple[str, Tensor]]:

@@ -5,7 +5,6 @@
 
 import hashlib
 import json
-import os
 import re
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ import platformdirs
 import torch
 from torch import Tensor
 
-from cann_ops_tilelang.evaluation import checking, compare
+from cann_ops_tilelang.evaluation import checking, compare, files
 from cann_ops_tilelang.evaluation.case import Case, map_tensors, tensors
 from cann_ops_tilelang.evaluation.cases import OPERATORS
 
@@ -35,7 +34,6 @@ def generate(case: Case, directory: Path, seed: int) -> Path:
     outputs = {name: tensor for name, tensor in expected.items() if tensor is not None}
 
     folder = directory / operator.name / re.sub(r"[^\w.=,-]", "_", case.label)
-    folder.mkdir(parents=True, exist_ok=True)
     for name in outputs:
         (folder / _result_file(name)).unlink(missing_ok=True)
     manifest = {
@@ -54,7 +52,7 @@ def generate(case: Case, directory: Path, seed: int) -> Path:
         },
     }
     # Last, and with the files' checksums, so that an interrupted run cannot leave a case that looks whole.
-    _replace(folder / MANIFEST, json.dumps(manifest, indent=2, default=_dtype_name).encode())
+    files.replace(folder / MANIFEST, json.dumps(manifest, indent=2, default=_dtype_name).encode())
     return folder
 
 
@@ -146,7 +144,7 @@ def _tensor(data: bytes, entry: dict[str, Any], shape: list[int]) -> Tensor:
 def _write(path: Path, tensor: Tensor) -> dict[str, Any]:
     is_column_major = tensor.ndim == 2 and not tensor.is_contiguous() and tensor.T.is_contiguous()
     data = compare.bits(tensor.T if is_column_major else tensor).numpy().tobytes()
-    _replace(path, data)
+    files.replace(path, data)
     return {
         "file": path.name,
         "dtype": _dtype_name(tensor.dtype),
@@ -154,16 +152,6 @@ def _write(path: Path, tensor: Tensor) -> dict[str, Any]:
         "order": "column-major" if is_column_major else "row-major",
         "sha256": hashlib.sha256(data).hexdigest(),
     }
-
-
-def _replace(path: Path, data: bytes) -> None:
-    """Write a file so that a reader sees all of the old one or all of the new."""
-    temporary = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        temporary.write_bytes(data)
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
 
 
 def _result_file(name: str) -> str:

@@ -4,6 +4,7 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 
+ROUNDS = 7
 _TURN_SECONDS = 0.03
 
 

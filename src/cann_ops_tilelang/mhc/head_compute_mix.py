@@ -78,7 +78,7 @@ def _mhc_head_compute_mix_forward(
     call.launch("head_mix_forward", input_mix, mhc_scale, mhc_base, output_mix, mhc_pre_eps)
 
 
-@operator("input_mix_grad", "mhc_scale_grad_partial", "mhc_base_grad_partial")
+@operator("input_mix_grad", "mhc_scale_grad_partial", "mhc_base_grad_partial", needs_cores=True)
 def _mhc_head_compute_mix_backward(
     call: Call,
     output_mix_grad: Tensor,

@@ -19,14 +19,15 @@ Allocator = Callable[[Sequence[int], torch.dtype, torch.device], torch.Tensor]
 _DEVICE_TYPES = {"cpu": ("cpu",), "ascend": ("npu", "cpu")}
 
 
-def choose_backend(tensor: torch.Tensor) -> tuple[str, int]:
+def choose_backend(tensor: torch.Tensor, needs_cores: bool) -> tuple[str, int]:
     """Return the back end for `tensor` and its vector cores. Dynamo traces this, and guards the settings it reads."""
     if tensor.is_cpu:
         simulated = config.thread_state.simulated
-        # The CPU's thread count is read at launch: it shapes no result, so no graph should depend on it.
-        return ("cpu", 0) if simulated is None else (simulated, config.get_num_vector_cores())
+        if simulated is None:
+            return "cpu", 0  # the thread count is read at launch: it shapes no result, so no graph should depend on it
+        return simulated, config.get_num_vector_cores() if needs_cores or tensor.numel() else 1
     if tensor.device.type == "npu":
-        return "ascend", config.npu_vector_cores(tensor.device.index)
+        return "ascend", config.npu_vector_cores(tensor.device.index) if needs_cores or tensor.numel() else 1
     raise ValueError(f"tensors must be on the CPU or on an Ascend NPU, got device {tensor.device}")
 
 

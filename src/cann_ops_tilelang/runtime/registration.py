@@ -57,13 +57,16 @@ _TYPES: dict[object, _Type] = {
 
 
 def operator(
-    *writes: str,
+    *writes: str, needs_cores: bool = False
 ) -> Callable[[Callable[Concatenate[Call, _Arguments], _Result]], Callable[_Arguments, _Result]]:
     """Register a contract `_name(call, tensor, ...)`, which writes the arguments named, as the operator `name`.
 
     The contract checks its arguments, allocates with `call.empty` and runs `call.launch`, so it is its own fake. Its
     annotations give the schema, to which the back end and its core count are appended. The function returned is for
     the public function to call, with positional arguments. Results carry no gradient.
+
+    A call whose first tensor is empty does not consult the core count, unless the operator `needs_cores` for a shape
+    or a check.
     """
 
     def register(contract: Callable[..., _Result]) -> Callable[..., _Result]:
@@ -95,12 +98,12 @@ def operator(
         _library.impl(name, real, "CompositeExplicitAutograd")
         _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
         torch.library.register_fake(f"{_NAMESPACE}::{name}", partial(run, FakeCall), lib=_library)
-        return _caller(getattr(getattr(torch.ops, _NAMESPACE), name).default, types)
+        return _caller(getattr(getattr(torch.ops, _NAMESPACE), name).default, types, needs_cores)
 
     return register
 
 
-def _caller(registered: Callable[..., _Result], types: dict[str, _Type]) -> Callable[..., _Result]:
+def _caller(registered: Callable[..., _Result], types: dict[str, _Type], needs_cores: bool) -> Callable[..., _Result]:
     rules = tuple((position, name, *kind[1:]) for position, (name, kind) in enumerate(types.items()))
 
     def call(*arguments: Any) -> _Result:
@@ -108,9 +111,10 @@ def _caller(registered: Callable[..., _Result], types: dict[str, _Type]) -> Call
         for position, name, description, usual, accepts in rules:
             value = arguments[position]
             if type(value) is not usual and not accepts(value):
-                shown = type(value).__name__ if isinstance(value, Tensor) else repr(value)[:60]
+                has_no_text = isinstance(value, Tensor) or torch.compiler.is_compiling()  # it may be symbolic
+                shown = type(value).__name__ if has_no_text else repr(value)[:60]
                 raise TypeError(f"{name} must be {description}, got {shown}")
-        return registered(*arguments, *choose_backend(arguments[0]))
+        return registered(*arguments, *choose_backend(arguments[0], needs_cores))
 
     return call
 

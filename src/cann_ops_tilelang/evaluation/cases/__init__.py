@@ -1,5 +1,6 @@
 """The case list: for each operator, how to call it, judge it and time it. Tests and the command line all read it."""
 
+import functools
 from collections.abc import Iterable
 
 from cann_ops_tilelang.evaluation.case import Case, Operator
@@ -16,7 +17,13 @@ def operators(names: Iterable[str] = ()) -> list[Operator]:
     return [OPERATORS[name] for name in names or OPERATORS]
 
 
+@functools.cache
+def families() -> frozenset[str]:
+    """Return the names of the packages that hold operators."""
+    return frozenset(operator.family for operator in OPERATORS.values())
+
+
 def checks(names: Iterable[str] = (), dtype: str | None = None, matching: str = "") -> list[Case]:
     """Return the cases that check these operators, limited to one dtype and to labels that hold `matching`."""
     cases = [Case(operator, variant) for operator in operators(names) for variant in operator.checks]
-    return [case for case in cases if dtype in (None, case.dtype) and matching in case.label]
+    return [case for case in cases if dtype in (None, case.dtype) and matching in f"{case.label},"]

@@ -1,0 +1,30 @@
+"""The case list as pytest parameters, with the markers by which the plugins select tests."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import pytest
+
+from cann_ops_tilelang.evaluation.case import Case, Operator, fields
+
+
+def param_id(params: Mapping[str, Any]) -> str:
+    """Return `name=value,` for each value but `None`. The last comma lets `-K hidden=128,` leave out 1280."""
+    return "".join(f"{field}," for field in fields(params))
+
+
+def for_operator(operator: Operator) -> Any:
+    """Return an operator as a parameter."""
+    return pytest.param(operator, id=operator.name, marks=pytest.mark.family(operator.family))
+
+
+def for_case(case: Case, backend: str = "cpu", level: int = 0, **settings: Any) -> Any:
+    """Return the parameters `case`, `device` (indirect) and each of `settings`, for a test from `level` up."""
+    marks = [pytest.mark.family(case.operator.family), pytest.mark.backend(backend), pytest.mark.level(level)]
+    name = f"{backend}-{case.operator.name}-{param_id(case.parameters | settings)}"
+    return pytest.param(case, backend, *settings.values(), id=name, marks=marks)
+
+
+def for_backend(backend: str) -> Any:
+    """Return a back end as the parameter of the fixture `device`."""
+    return pytest.param(backend, marks=pytest.mark.backend(backend))

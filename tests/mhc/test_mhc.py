@@ -1,0 +1,69 @@
+import math
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import cann_ops_tilelang as ops
+from cann_ops_tilelang import config
+from cann_ops_tilelang.evaluation import cases, checking, compare
+
+CPU = torch.device("cpu")
+HEAD_BACKWARD = cases.OPERATORS["mhc_head_compute_mix_backward"]
+
+
+@given(st.integers(0, 70), st.sampled_from([1, 4, 8]), st.integers(1, 300), st.sampled_from(["forward", "backward"]))
+def test_expand_takes_any_shape(tokens, streams, hidden, direction):
+    torch.manual_seed(tokens)
+    operator = cases.OPERATORS[f"expand_to_mhc_{direction}"]
+    assert checking.faults(operator, operator.arguments(tokens=tokens, streams=streams, hidden=hidden), CPU) == []
+
+
+@given(st.integers(0, 3000), st.sampled_from([3, 4]), st.integers(1, 100))
+def test_the_head_takes_any_shape(tokens, streams, partials):
+    torch.manual_seed(tokens)
+    forward = cases.OPERATORS["mhc_head_compute_mix_forward"]
+    assert checking.faults(forward, forward.arguments(tokens, streams), CPU) == []
+    assert checking.faults(HEAD_BACKWARD, HEAD_BACKWARD.arguments(tokens, streams, partials=partials), CPU) == []
+
+
+def test_expanding_copies_every_bit_pattern(device, assert_same):
+    x = torch.arange(2**16).to(torch.int16).view(torch.bfloat16).view(-1, 128)
+    output = torch.empty(len(x), 4, 128, dtype=x.dtype, device=device)
+    ops.expand_to_mhc_forward(x.to(device), output)
+    assert_same(output, x.view(torch.int16)[:, None].repeat(1, 4, 1).view(x.dtype))
+
+
+def test_the_streams_are_added_in_order(device, assert_same):
+    columns = [[2.0**24, 1, 1, -(2.0**24)], [1, 1, 2.0**24, -(2.0**24)], [-0.0] * 4, [math.inf, 1, 1, 1]]
+    x_grad = torch.empty(1, 128, dtype=torch.bfloat16, device=device)
+    ops.expand_to_mhc_backward(torch.tensor(columns).T.repeat(1, 1, 32).bfloat16().to(device), x_grad)
+    assert_same(x_grad, torch.tensor([0, 2, -0.0, math.inf]).repeat(1, 32).bfloat16())
+
+
+def test_the_sigmoid_is_accurate_over_its_whole_range(each_isa):
+    logits = torch.cat([torch.linspace(-86, 100, 40001), torch.tensor([-1e30, math.inf, math.nan])]).view(-1, 4)
+    mix = torch.empty_like(logits)
+    ops.mhc_head_compute_mix_forward(logits, torch.ones(1), torch.zeros(4), mix, 0)
+    torch.testing.assert_close(mix, logits.double().sigmoid().float(), rtol=4e-7, atol=0, equal_nan=True)
+
+
+def test_the_head_matches_autograd():
+    arguments = HEAD_BACKWARD.arguments(tokens=1001, partials=3)
+    x, scale, base = (arguments[name].double().requires_grad_() for name in ("input_mix", "mhc_scale", "mhc_base"))
+    (x * scale + base).sigmoid().backward(arguments["output_mix_grad"].double())
+    ops.mhc_head_compute_mix_backward(**arguments)
+    assert compare.diff(arguments["input_mix_grad"], x.grad) < 1e-12
+    assert compare.diff(arguments["mhc_scale_grad_partial"].sum(0), scale.grad) < 1e-10
+    assert compare.diff(arguments["mhc_base_grad_partial"].sum(0), base.grad) < 1e-10
+
+
+@pytest.mark.parametrize("tokens", [0, 7])
+def test_ascend_bounds_the_partials_by_its_cores(tokens):
+    arguments = HEAD_BACKWARD.arguments(tokens=tokens, partials=5)
+    ops.mhc_head_compute_mix_backward(**arguments)
+    with ops.simulate("ascend"):
+        config.set_num_ai_cores(2)
+        with pytest.raises(ValueError, match="num_vec_cores must not exceed the 4 vector cores"):
+            ops.mhc_head_compute_mix_backward(**arguments)

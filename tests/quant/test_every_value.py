@@ -1,0 +1,106 @@
+"""Every 16-bit value through each encoder, and every code and scale through each decoder."""
+
+import pytest
+import torch
+
+import cann_ops_tilelang as ops
+from cann_ops_tilelang.evaluation.cases.mx import TYPE_NUMBERS
+from cann_ops_tilelang.quant import reference
+from cann_ops_tilelang.quant.formats import E4M3, E5M2
+
+each_dtype = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
+
+
+def every_value(dtype):
+    return torch.arange(2**16).to(torch.int16).view(dtype)
+
+
+def blocks_of_every_value(dtype):
+    """Return rows of 32 in which each value is the maximum once, and an element under maxima of many sizes.
+
+    An element's code depends on its mantissa and on how far its exponent is below the maximum's, so each value meets
+    the distances at which it is at the top of a format, and at each format's subnormals and underflow.
+    """
+    values = every_value(dtype)
+    rows = [(values.float()[:, None] * torch.rand(2**16, 32).mul(2).sub(1)).to(dtype)]
+    rows[0][torch.arange(2**16), torch.arange(2**16) % 32] = values
+    runs = values.view(-1, 16)
+    for distance in (0, 1, 2, 3, 4, 5, 15, 16, 17, 18, 19, 30, 31, 32, 33):
+        maxima = (runs.float().abs().amax(1, keepdim=True) * 2.0**distance).clamp_max(torch.finfo(dtype).max)
+        rows.append(torch.cat([runs, maxima.to(dtype).expand(-1, 16)], 1))
+    return torch.cat(rows)
+
+
+@each_dtype
+@pytest.mark.parametrize(
+    ("fmt", "options"),
+    [
+        ("e4m3", {}),
+        ("e4m3", {"scale_alg": 1}),
+        ("e5m2", {}),
+        ("e5m2", {"scale_alg": 1}),
+        ("e2m1", {}),
+        ("e2m1", {"scale_alg": 2, "round_mode": "round"}),
+        ("e2m1", {"scale_alg": 2, "dst_type_max": 7.3, "round_mode": "floor"}),
+        ("e1m2", {}),
+        ("e1m2", {"round_mode": "round"}),
+        ("e1m2", {"round_mode": "floor"}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else ",".join(map(str, value.values())),
+)
+def test_mx_encoders(fmt, options, dtype, encoder_device, assert_same):
+    x = blocks_of_every_value(dtype).view(-1, 2048)
+    options = {"dst_type": TYPE_NUMBERS[fmt], **options}
+    assert_same(ops.dynamic_mx_quant(x.to(encoder_device), **options), reference.dynamic_mx_quant(x, **options))
+
+
+@each_dtype
+@pytest.mark.parametrize("fmt", TYPE_NUMBERS)
+def test_mx_encoders_off_the_last_axis(fmt, dtype, device, assert_same):
+    x, options = blocks_of_every_value(dtype).T.contiguous(), {"dst_type": TYPE_NUMBERS[fmt], "axis": 0}
+    assert_same(ops.dynamic_mx_quant(x.to(device), **options), reference.dynamic_mx_quant(x, **options))
+
+
+@pytest.mark.parametrize("round_sf", [False, True])
+@pytest.mark.parametrize("fmt", ["e4m3", "e2m1"])
+def test_block_encoders(fmt, round_sf, encoder_device, assert_same):
+    x = blocks_of_every_value(torch.bfloat16).view(-1, 2048)
+    actual = ops.per_token_cast(x.to(encoder_device), fmt, 32, round_sf=round_sf)
+    assert_same(actual, reference.per_token_cast(x, fmt, 32, round_sf=round_sf))
+
+
+@each_dtype
+@pytest.mark.parametrize("fmt", ["e4m3", "e2m1"])
+def test_unscaled_values(fmt, dtype, each_isa, assert_same):
+    x, sf = every_value(dtype).view(-1, 128), torch.ones(4, 1)
+    actual = ops.per_block_cast_with_precomputed_sf(x, fmt, (128, 128), sf)
+    assert_same(actual, reference.per_block_cast_with_precomputed_sf(x, fmt, (128, 128), sf))
+
+
+@each_dtype
+@pytest.mark.parametrize("fmt", ["e4m3", "e2m1"])
+def test_round_trips(fmt, dtype, device, assert_same):
+    x = blocks_of_every_value(dtype).view(-1, 2048)
+    actual = x.to(device, copy=True)
+    ops.per_token_cast_and_cast_back(actual, fmt, 32)
+    reference.per_token_cast_and_cast_back(x, fmt, 32)
+    assert_same(actual, x, decodes=True)
+
+
+@pytest.mark.parametrize("out_dtype", [torch.bfloat16, torch.float16, torch.float32], ids=["bf16", "fp16", "fp32"])
+@pytest.mark.parametrize("fmt", TYPE_NUMBERS)
+def test_every_code_under_every_scale(fmt, out_dtype, encoder_device, assert_same):
+    y = torch.arange(256).to(torch.uint8).repeat(256, 1)
+    mxscale = torch.arange(256).to(torch.uint8)[:, None, None].repeat(1, 8 if "m1" in fmt or "e1" in fmt else 4, 2)
+    options = {"src_type": TYPE_NUMBERS[fmt], "out_dtype": out_dtype}
+    actual = ops.dynamic_mx_dequant(y.to(encoder_device), mxscale.to(encoder_device), **options)
+    assert_same(actual, reference.dynamic_mx_dequant(y, mxscale, **options), decodes=True)
+
+
+@pytest.mark.parametrize("element", [E4M3, E5M2], ids=lambda element: element.name)
+def test_the_reference_agrees_with_pytorchs_8_bit_floats(element, assert_same):
+    codes = torch.arange(256).to(torch.uint8)
+    assert_same(reference.decode(codes, element), codes.view(element.float_dtype).double(), decodes=True)
+    values = every_value(torch.float16)
+    values = values[values.abs() <= element.largest]
+    assert_same(reference.encode(values, element), values.to(element.float_dtype).view(torch.uint8))

@@ -1,0 +1,75 @@
+"""The scripts' control flow, with stand-ins for the tools that they call."""
+
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+SCRIPTS = Path(__file__).parents[1] / "scripts"
+
+# It logs each call, and exits with the status that STATUSES gives to the first pattern that the call matches.
+TOOL = """#!/bin/bash
+call="$(basename "$0") $* target=${TILELANG_DEFAULT_TARGET:-}"
+echo "$call" >>"$CALLS"
+for rule in $STATUSES; do [[ $call =~ ${rule%=*} ]] && exit "${rule##*=}"; done
+exit 0
+"""
+
+pytestmark = pytest.mark.skipif(os.path.exists("/dev/davinci_manager"), reason="the scripts would ask for devices")
+
+
+@pytest.fixture
+def script(tmp_path):
+    for name in ("python", "ruff", "mypy", "git", "clang-format", "twine"):
+        (tmp_path / name).write_text(TOOL)
+        (tmp_path / name).chmod(0o755)
+    calls = tmp_path / "calls"
+
+    def script(name, *arguments, statuses="", **variables):
+        calls.write_text("")
+        environment = {"PATH": f"{tmp_path}:{os.defpath}", "OPS_TILELANG_NO_VENV": "1", "CALLS": str(calls)}
+        command = [SCRIPTS / name, *arguments]
+        run = subprocess.run(command, env=environment | variables | {"STATUSES": statuses}, cwd=tmp_path)
+        return run.returncode, calls.read_text().splitlines()
+
+    return script
+
+
+@pytest.mark.parametrize("name", ["run_test.sh", "run_tests.sh"])
+@pytest.mark.parametrize(
+    ("statuses", "status", "stages"),
+    [("", 0, 2), ("ordinary=5", 0, 2), ("large=5", 0, 2), ("stage=5", 5, 2), ("ordinary=1", 1, 1), ("large=69", 69, 2)],
+)
+def test_one_stage_may_be_empty_and_none_may_fail(script, name, statuses, status, stages):
+    returned, calls = script(name, "-K", "a b", statuses=statuses)
+    assert (returned, len(calls)) == (status, stages)
+    assert all(" -x " in call and " -K a b " in call for call in calls)
+
+
+@pytest.mark.parametrize("failing", ["ruff.check", "ruff.format", "git", "clang-format", "mypy", "ordinary", "large"])
+@pytest.mark.parametrize("command", [["check.sh"], ["run_ci.sh", "lint", "cpu"], ["../.ci/run"]], ids=" ".join)
+def test_any_failing_stage_fails_the_whole(script, command, failing):
+    status, calls = script(*command, statuses=f"{failing}=1")
+    assert status != 0
+    assert not any("--run-benchmark" in call for call in calls)
+
+
+def test_the_counts_guard_the_cpu_task(script):
+    assert script("run_ci.sh", "cpu")[0] == 0
+    assert script("run_ci.sh", "cpu", statuses="run-benchmark.*ascend-sim=1")[0] == 1
+
+
+def test_the_npu_task_runs_under_both_targets(script):
+    status, calls = script("run_ci.sh", OPS_TILELANG_CI_TASK="npu")
+    assert (status, [call.split()[-1] for call in calls]) == (0, ["target=auto"] * 2 + ["target=pto"] * 2)
+    assert script("run_ci.sh", "npu", statuses="target=auto=1")[0] == 1
+
+
+def test_the_benchmark_task_runs_only_benchmarks(script):
+    status, (call,) = script("run_ci.sh", "benchmark", statuses="pytest=1")
+    assert (status, "--run-benchmark -m benchmark" in call) == (1, True)
+
+
+def test_an_unknown_task_runs_nothing(script):
+    assert script("run_ci.sh", "lint", "tpu") == (2, [])
