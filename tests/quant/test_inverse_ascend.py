@@ -210,7 +210,8 @@ LOWERINGS = [
 @pytest.mark.parametrize(("module", "function", "source", "result"), LOWERINGS)
 def test_kernels_lower_within_ub(module, function, source, result, target):
     lowered = checks.assert_lowers_within_ub(target, f"quant.ascend.{module}", function, source, result)
-    assert ("assert" in lowered.source.lower()) == (module == "lossless")
+    assertion = {"ascend": "device_assert", "pto": "pto.trap()"}[target]
+    assert (assertion in lowered.source) == (module == "lossless")
 
 
 TOKENS, WIDTHS = 384, (4096, 7168)
