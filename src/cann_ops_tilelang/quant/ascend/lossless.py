@@ -38,6 +38,7 @@ def widen_losslessly(source: Storage, target: Storage) -> Any:
     window = Window(target, (tile_rows, _TILE_COLUMNS))
     x_type, x_sf_type = decoders.declare(source, "x", "x_sf")
     data_type, sf_type = decoders.declare(target)
+    rows, columns = data_type.shape
 
     @T.prim_func
     def widen_losslessly(x: x_type, x_sf: x_sf_type, data: data_type, sf: sf_type, cores: T.int32) -> None:
@@ -53,11 +54,11 @@ def widen_losslessly(source: Storage, target: Storage) -> Any:
             with T.SimdVF():
                 S.vsts(changed_ub[0], S.vdup(0, "uint32"))
 
-            tiles = T.ceildiv(data.shape[ROWS], tile_rows) * T.ceildiv(data.shape[COLUMNS], _TILE_COLUMNS)
+            tiles = T.ceildiv(rows, tile_rows) * T.ceildiv(columns, _TILE_COLUMNS)
             for index in T.Persistent([tiles], cores, core, group_size=1, num_stages=_STAGES):
                 T.assume_no_conflict(data)
                 T.assume_no_conflict(sf)
-                tile = decoders.locate(reader, index, data.shape[ROWS], data.shape[COLUMNS])
+                tile = decoders.locate(reader, index, rows, columns)
                 decoders.fetch(reader, x, x_sf, tile)
                 with T.SimdVF():
                     decoders.spread_scales(reader, tile)
