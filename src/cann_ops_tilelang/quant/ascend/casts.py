@@ -65,16 +65,16 @@ def _rule(element: Format, how: Recipe) -> tuple[tiling.Rule, int, int, int]:
     """
     if how.scaling in ("given", "given_exponent"):
         return how.scaling, 0, 0, 0
-    if how.scaling == "exact":
-        return "exact", _bits(how.bound), 0, 0
     if how.scaling == "mx_floor":
         headroom = element.emax << _MANTISSA_BITS
         return "low_power" if element.bits == 8 else "power", 0, headroom, -headroom
-    bound = element.largest if how.scaling == "ceil" else how.bound
+    has_clamp = how.scaling in ("exact", "ceil")
+    bound = element.largest if has_clamp else how.bound
     shift = _bits(1.0) - _bits(bound) + _MANTISSA
     normal = _bits(bound * 2.0**-126)
-    if how.scaling == "ceil":
-        return "power", max(_bits(how.bound), normal), 0, shift
+    if has_clamp:
+        # A lower clamp would allow a subnormal scale, which division flushes, and an infinite multiplier.
+        return "exact" if how.scaling == "exact" else "power", max(_bits(how.bound), normal), 0, shift
     if how.scaling == "mx_ceil":
         # A subnormal quotient is coarser: the number just above `bound * 2^-127` still gives 2^-127.
         return "power", 0, _bits(bound * 2.0**-127) + 2, shift

@@ -1,14 +1,14 @@
 """From a step of scaled values to its codes, and back to the values of those.
 
-A step is one register of bf16, or its first and its second half in fp32. A block that is not finite has a multiplier
-of NaN, and must get code 0. Only the conversion to e2m1 does that by itself, and only it saturates.
+A block that is not finite has a multiplier of NaN, and must get code 0. Only the conversion to e2m1 does that by
+itself, and only it saturates. Throughout, `zero` is a register of bf16 zeros.
 """
 
 import tilelang.ascend.language as T
 
 from cann_ops_tilelang.backends.ascend.vector import HALVES, LANES, Pair
 from cann_ops_tilelang.quant.ascend.decoders import EXPONENT
-from cann_ops_tilelang.quant.ascend.sources import widen
+from cann_ops_tilelang.quant.ascend.sources import Step, widen
 from cann_ops_tilelang.quant.ascend.tiling import Cast
 from cann_ops_tilelang.quant.ascend.windows import Buffer, Expr, Register, lane_numbers
 from cann_ops_tilelang.quant.formats import E1M2, E2M1, E4M3, E5M2, Format, Rounding
@@ -21,71 +21,70 @@ _MODES = {"rint": "ROUND_R", "round": "ROUND_A", "floor": "ROUND_F", "stochastic
 _SEED = 0x9E3779B9
 
 
-def finite_lanes(cast: Cast, multipliers: Register) -> Register:
-    """Return the mask of `multiply`: the lanes of finite blocks, or `None` where NaN is dealt with later."""
+@T.macro
+def finite_lanes(cast: Cast, multipliers: Step) -> tuple[Register, Register]:
+    """Return the masks of `scale`: the lanes of finite blocks, or `None` where NaN is dealt with later."""
     takes_nan = cast.writes == "values" or (cast.target.format == E2M1 and cast.rounding != "stochastic")
-    return None if takes_nan or cast.has_given_scales else S.vcmp(multipliers, multipliers, op="eq")
+    if takes_nan or cast.has_given_scales:
+        return None, None
+    first = S.vcmp(multipliers[0], multipliers[0], op="eq")
+    second = first if multipliers[-1] is multipliers[0] else S.vcmp(multipliers[1], multipliers[1], op="eq")
+    return first, second
 
 
 @T.macro
-def multiply(cast: Cast, values: Register, multipliers: Register, finite: Register) -> Register:
-    """Scale one register, and make it fit for conversion."""
-    product = S.vmul(values, multipliers, finite)
-    if cast.rounding == "floor":
-        # A negative product that underflowed must not become -0. Its value is itself too small for any other code.
-        scaled = S.vsel(values, product, S.vcmps(product, 0.0, finite, "eq"))
-    elif cast.must_clamp:
-        largest = cast.target.format.largest
-        is_number = S.vcmp(product, product, op="eq") if cast.has_given_scales else None
-        scaled = S.vmaxs(S.vmins(product, largest), -largest, is_number)
-    else:
-        scaled = product
-    return scaled
+def scale(cast: Cast, values: Step, multipliers: Step, finite: tuple[Register, Register]) -> Step:
+    """Multiply a step, and make it fit for conversion."""
+    first = _multiply(values[0], multipliers[0], finite[0], cast.rounding)
+    if cast.form == "bf16":
+        whole = _clamp(cast, first) if cast.must_clamp else first
+        return (whole,)
+    second = _multiply(values[1], multipliers[1], finite[1], cast.rounding)
+    if not cast.must_clamp:
+        return first, second
+    # The upper 16 bits of both registers are clamped at once. The lower are too little to reach another code.
+    lower, upper = _split((first, second))
+    clamped = T.reinterpret(_clamp(cast, T.reinterpret(upper, "bfloat16x128")), "uint16x128")
+    joined = S.vintlv(lower, clamped)
+    return _floats(joined[0]), _floats(joined[1])
 
 
 @T.macro
-def store_codes(codes_ub: Buffer, row: Expr, column: Expr, halves: Pair, element: Format, rounding: Rounding) -> None:
-    """Write the codes of a step of fp32."""
+def store_codes(cast: Cast, codes_ub: Buffer, row: Expr, column: Expr, step: Step, zero: Register) -> None:
+    """Write the codes of a scaled step."""
+    element, rounding = cast.target.format, cast.rounding
     if element == E2M1:
-        _store(codes_ub, row, column // 2, _convert(_to_odd_bf16(halves), element, rounding))
+        whole = step[0] if cast.form == "bf16" else _to_odd_bf16(step)
+        _store(codes_ub, row, column // 2, _convert(whole, element, rounding))
     elif element == E1M2:
-        even, odd = S.vdintlv(halves[0], halves[1])
+        even, odd = S.vdintlv(step[0], step[1])
         _store(codes_ub, row, column // 2, S.vor(_e1m2(even, rounding), S.vshls(_e1m2(odd, rounding), 4)))
+    elif cast.form == "alternate":
+        even = T.reinterpret(_convert(step[0], element, rounding, part=0), "uint8x256")
+        odd = T.reinterpret(_convert(step[1], element, rounding, part=2), "uint8x256")
+        S.vsts(codes_ub[row, column], S.vor(even, odd), dist="PK_B16")
     else:
+        halves = widen(step[0], zero) if cast.form == "bf16" else step
         for half in HALVES:
             _store(codes_ub, row, column + half * LANES, _convert(halves[half], element, rounding))
 
 
 @T.macro
-def store_bf16_codes(
-    codes_ub: Buffer, row: Expr, column: Expr, values: Register, element: Format, rounding: Rounding, zero: Register
+def store_values(
+    cast: Cast, values_ub: Buffer, row: Expr, column: Expr, step: Step, scales: Step, zero: Register
 ) -> None:
-    """Write the codes of a step of bf16. `zero` is a register of bf16 zeros."""
-    if element == E2M1:
-        _store(codes_ub, row, column // 2, _convert(values, element, rounding))
+    """Write what the codes of a scaled step dequantize to."""
+    element = cast.target.format
+    if cast.form == "bf16":
+        S.vsts(values_ub[row, column], S.vmul(_nearest_bf16(step[0], element, zero), scales[0]), dist="NORM_B16")
     else:
-        store_codes(codes_ub, row, column, widen(values, zero), element, rounding)
-
-
-@T.macro
-def nearest(halves: Pair, element: Format, zero: Register) -> Pair:
-    """Return the values of the nearest codes to a step of fp32."""
-    if element == E2M1:
-        first, second = widen(nearest_bf16(_to_odd_bf16(halves), element, zero), zero)
-    else:
-        first = S.vcvt(_convert(halves[0], element, "rint"), "float32")
-        second = S.vcvt(_convert(halves[1], element, "rint"), "float32")
-    return first, second
-
-
-@T.macro
-def nearest_bf16(values: Register, element: Format, zero: Register) -> Register:
-    """Return the values of the nearest codes to a step of bf16, which holds them all."""
-    if element == E2M1:
-        rounded = S.vcvt(_convert(values, element, "rint"), "bfloat16")
-    else:
-        rounded = T.reinterpret(_split(nearest(widen(values, zero), element, zero))[1], "bfloat16x128")
-    return rounded
+        rounded = _nearest(step, element, zero)
+        for half in HALVES:
+            values, start = S.vmul(rounded[half], scales[half]), column + half * LANES
+            if cast.is_16_bit:  # saturation would lose NaN and infinity
+                S.vsts(values_ub[row, start], S.vcvt(values, str(values_ub.dtype), sat=False), dist="PK_B32")
+            else:
+                S.vsts(values_ub[row, start], values)
 
 
 @T.macro
@@ -100,6 +99,38 @@ def round_stochastically(values: Register, element: Format, position: Expr) -> R
     goes_up = S.vcmp(_random_integers(position), S.vmuls(S.vsub(steps, below), 2.0**23), op="lt")
     chosen = S.vmul(S.vsel(S.vadds(below, 1.0), below, goes_up), step)
     return _floats(S.vor(_bits(chosen), S.vxor(_bits(values), _bits(absolute))))
+
+
+@T.macro
+def _multiply(values: Register, multipliers: Register, finite: Register, rounding: Rounding) -> Register:
+    product = S.vmul(values, multipliers, finite)
+    # A negative product that underflowed must not floor to -0. Its value is itself too small for any other code.
+    return S.vsel(values, product, S.vcmps(product, 0.0, finite, "eq")) if rounding == "floor" else product
+
+
+@T.macro
+def _clamp(cast: Cast, values: Register) -> Register:
+    """Saturate bf16 values. Under given scales any of them may be NaN, which becomes zero."""
+    largest = cast.target.format.largest
+    is_number = S.vcmp(values, values, op="eq") if cast.has_given_scales else None
+    return S.vmaxs(S.vmins(values, largest), -largest, is_number)
+
+
+@T.macro
+def _nearest(halves: Pair, element: Format, zero: Register) -> Pair:
+    if element == E2M1:
+        first, second = widen(_nearest_bf16(_to_odd_bf16(halves), element, zero), zero)
+    else:
+        first = S.vcvt(_convert(halves[0], element, "rint"), "float32")
+        second = S.vcvt(_convert(halves[1], element, "rint"), "float32")
+    return first, second
+
+
+@T.macro
+def _nearest_bf16(values: Register, element: Format, zero: Register) -> Register:
+    if element == E2M1:
+        return S.vcvt(_convert(values, element, "rint"), "bfloat16")
+    return T.reinterpret(_split(_nearest(widen(values, zero), element, zero))[1], "bfloat16x128")
 
 
 @T.macro
@@ -120,8 +151,8 @@ def _floats(bits: Register) -> Register:
     return T.reinterpret(bits, "float32x64")
 
 
-def _convert(values: Register, element: Format, rounding: Rounding) -> Register:
-    return S.vcvt(values, _DTYPES[element], round=_MODES[rounding])
+def _convert(values: Register, element: Format, rounding: Rounding, part: int = 0) -> Register:
+    return S.vcvt(values, _DTYPES[element], round=_MODES[rounding], part=part)
 
 
 def _split(halves: Pair) -> Pair:

@@ -13,7 +13,7 @@ from cann_ops_tilelang.quant.ascend import sources
 from cann_ops_tilelang.quant.ascend.decoders import Tile
 from cann_ops_tilelang.quant.ascend.sources import Magnitudes, Source
 from cann_ops_tilelang.quant.ascend.tiling import SPAN, STEP, Cast
-from cann_ops_tilelang.quant.ascend.windows import COLUMNS, ROWS, Buffer, Expr, Register
+from cann_ops_tilelang.quant.ascend.windows import COLUMNS, ROWS, Buffer, Expr, Register, divide
 
 S = T.simd
 
@@ -89,24 +89,23 @@ def find(source: Source, chunk: Tile, block_row: Expr, peaks_ub: Buffer) -> None
 
 
 @T.macro
-def gather(cast: Cast, peaks_ub: Buffer, first: Register, last: Register, inside: Register) -> Register:
-    """Return the fp32 bits of the maxima of the blocks that start at the slots `first`.
-
-    `last` has the final slot inside the matrix of each one's row. Lanes that are not `inside` get zero.
-    """
+def gather(cast: Cast, peaks_ub: Buffer, tile: Tile, first: Register, inside: Register) -> Register:
+    """Return the fp32 bits of the maxima of the blocks that start at the slots `first`, and zero if not `inside`."""
     start = _entries(cast, first)
     largest = S.alloc_var(_dtype(cast))
     largest = _gather(peaks_ub, start, inside)
     if block_slots(cast) > 1:
+        # A block that leaves its first step may reach one that is past the matrix, and was not recorded.
+        last = _last_of_row(cast, tile, first) if _STEP_SLOTS % block_slots(cast) else None
         for k in T.serial(1, block_slots(cast)):
-            if _STEP_SLOTS % block_slots(cast) == 0:
+            if last is None:
                 entries = S.vadds(start, T.uint32(k))
-            else:  # the block may reach into a step that is past the matrix, and was not recorded
+            else:
                 entries = _entries(cast, S.vmin(S.vadds(first, T.uint32(k)), last))
             largest = S.vmax(largest, _gather(peaks_ub, entries, inside))
     if not cast.is_16_bit:
         bits = T.reinterpret(largest, "int32x64")
-    elif cast.source == torch.bfloat16:
+    elif cast.dtype == torch.bfloat16:
         bits = S.vshls(T.reinterpret(largest, "int32x64"), 16)
     else:
         bits = T.reinterpret(S.vcvt(T.reinterpret(largest, "float16x128"), "float32"), "int32x64")
@@ -129,6 +128,11 @@ def _spacing(cast: Cast) -> int:
 
 def _entries(cast: Cast, slots: Register) -> Register:
     return slots if _spacing(cast) == 1 else S.vadd(slots, S.vand(slots, S.vdup(2**32 - _STEP_SLOTS, "uint32")))
+
+
+def _last_of_row(cast: Cast, tile: Tile, slots: Register) -> Register:
+    """Return the last slot inside the matrix of the rows that these are in."""
+    return S.vadds(S.vmuls(divide(slots, row_slots(cast)), row_slots(cast)), T.uint32((tile.width - 1) // SPAN))
 
 
 def _gather(peaks_ub: Buffer, entries: Register, mask: Register) -> Register:

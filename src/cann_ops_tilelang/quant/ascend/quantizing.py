@@ -5,15 +5,14 @@ encodes the values. A tile that is too large for UB streams through it in chunks
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import tilelang.ascend.language as T
 
-from cann_ops_tilelang.backends.ascend.vector import HALVES, LANES, Pair
+from cann_ops_tilelang.backends.ascend.vector import LANES, PrimFunc
 from cann_ops_tilelang.quant.ascend import decoders, encoders, peaks, scales, sources
 from cann_ops_tilelang.quant.ascend.decoders import Tile
 from cann_ops_tilelang.quant.ascend.tiling import STAGES, STEP, Cast
-from cann_ops_tilelang.quant.ascend.windows import COLUMNS, ROWS, Buffer, Expr, Register, Window, declare_rows, keep
+from cann_ops_tilelang.quant.ascend.windows import COLUMNS, ROWS, Buffer, Expr, Window, declare_rows
 
 S = T.simd
 
@@ -37,7 +36,7 @@ class _Operands:
         return self.source.versions() | self.tables.versions() | own
 
 
-def quantize(cast: Cast) -> Any:
+def quantize(cast: Cast) -> PrimFunc:
     """`x` is a stack of `batches` matrices of `period` rows, each with its own words of scales.
 
     `result` has the codes, or the dequantized values and may then be `x`. Unused tensors are passed as `None`.
@@ -49,6 +48,8 @@ def quantize(cast: Cast) -> Any:
     result_type = unused if cast.writes == "scales" else declare_rows("result", result_dtype)
     sf_type = unused if cast.writes == "values" else window.declare("sf")
     result_shape = cast.chunk[ROWS], cast.chunk[COLUMNS] // _per_entry(cast)
+    writes_scales = cast.writes != "values" and not cast.has_given_scales
+    cast_tile = _cast_at_once if cast.chunk == cast.tile else _cast_in_chunks
     # Tiles follow the words of the target, as if it were being read.
     grid = decoders.Reader(window, 1, None, None, None)
 
@@ -77,16 +78,14 @@ def quantize(cast: Cast) -> Any:
             for index in T.Persistent([batches * down * across], cores, core, group_size=1, num_stages=STAGES):
                 if cast.writes != "scales":
                     T.assume_no_conflict(result)
-                if cast.writes != "values" and not cast.has_given_scales:
+                if writes_scales:
                     T.assume_no_conflict(sf)
                 tile = decoders.locate(grid, index, period, columns)
                 if cast.has_given_scales:
-                    top, left, height, width = decoders.scale_region(window, tile)
-                    T.copy(sf[top : top + height, left : left + width], tables.sf_ub[:height, :width])
-                (_cast_at_once if cast.chunk == cast.tile else _cast_in_chunks)(operands, tile)
-                if cast.writes != "values" and not cast.has_given_scales:
-                    top, left, height, width = decoders.scale_region(window, tile)
-                    T.copy(tables.sf_ub[:height, :width], sf[top : top + height, left : left + width])
+                    scales.fetch(tables, sf, tile)
+                cast_tile(operands, tile)
+                if writes_scales:
+                    scales.send(tables, sf, tile)
 
     return quantize
 
@@ -135,21 +134,12 @@ def _cast_in_chunks(operands: _Operands, tile: Tile) -> None:
             _send(operands, chunk)
 
 
-@T.macro
 def _locate_chunk(cast: Cast, tile: Tile, number: Expr, across: Expr) -> tuple[Tile, Expr]:
     """Return a chunk by its number in the tile, and the row of the tile's blocks that it lies in."""
     rows, columns = cast.chunk
-    down, right = keep(T.truncdiv(number, across) * rows), keep(T.truncmod(number, across) * columns)
-    return (
-        Tile(
-            tile.top + down,
-            tile.left + right,
-            T.min(rows, tile.height - down),
-            T.min(columns, tile.width - right),
-            tile.rows_before,
-        ),
-        down // cast.target.block[ROWS],
-    )
+    down, right = T.truncdiv(number, across) * rows, T.truncmod(number, across) * columns
+    height, width = T.min(rows, tile.height - down), T.min(columns, tile.width - right)
+    return Tile(tile.top + down, tile.left + right, height, width, tile.rows_before), down // cast.target.block[ROWS]
 
 
 def _per_entry(cast: Cast) -> int:
@@ -167,58 +157,23 @@ def _send(operands: _Operands, chunk: Tile) -> None:
 @T.macro
 def _encode(operands: _Operands, chunk: Tile, block_row: Expr) -> None:
     """The second pass, over a chunk that starts in this row of its tile's blocks."""
-    cast, source, tables = operands.cast, operands.source, operands.tables
+    cast, tables, result_ub = operands.cast, operands.tables, operands.result_ub
     zero = S.vdup(0.0, "bfloat16")
     for run in peaks.runs(cast, chunk):
         for step in peaks.steps(chunk):
             slot = peaks.slot_of(cast, block_row + run, step)
             multipliers = scales.load(cast, tables.multipliers_ub, slot)
             factors = scales.load(cast, tables.factors_ub, slot) if cast.writes == "values" else None
-            first = encoders.finite_lanes(cast, multipliers[0])
-            second = first if multipliers[-1] is multipliers[0] else encoders.finite_lanes(cast, multipliers[1])
+            finite = encoders.finite_lanes(cast, multipliers)
             for k in peaks.rows(cast, chunk, run):
                 row, column = run * cast.run + k, step * STEP
-                if cast.in_bf16:
-                    whole = encoders.multiply(cast, S.vld(source.values_ub[row, column]), multipliers[0], first)
-                    _store_bf16(operands, row, column, whole, factors, zero)
+                scaled = encoders.scale(cast, sources.load(operands.source, row, column, zero), multipliers, finite)
+                if cast.writes == "values":
+                    encoders.store_values(cast, result_ub, row, column, scaled, factors, zero)
+                elif cast.rounding == "stochastic":
+                    position = T.uint32(chunk.top + row) * T.uint32(operands.columns) + T.uint32(chunk.left + column)
+                    first = encoders.round_stochastically(scaled[0], cast.target.format, position)
+                    second = encoders.round_stochastically(scaled[1], cast.target.format, position + T.uint32(LANES))
+                    encoders.store_codes(cast, result_ub, row, column, (first, second), zero)
                 else:
-                    values = sources.load_halves(source, row, column, zero)
-                    left = encoders.multiply(cast, values[0], multipliers[0], first)
-                    right = encoders.multiply(cast, values[1], multipliers[1], second)
-                    _store_fp32(operands, chunk, row, column, (left, right), factors, zero)
-
-
-@T.macro
-def _store_bf16(operands: _Operands, row: Expr, column: Expr, scaled: Register, factors: Any, zero: Register) -> None:
-    element, rounding, result_ub = operands.cast.target.format, operands.cast.rounding, operands.result_ub
-    if factors is None:
-        encoders.store_bf16_codes(result_ub, row, column, scaled, element, rounding, zero)
-    else:
-        rounded = encoders.nearest_bf16(scaled, element, zero)
-        S.vsts(result_ub[row, column], S.vmul(rounded, factors[0]), dist="NORM_B16")
-
-
-@T.macro
-def _store_fp32(
-    operands: _Operands, chunk: Tile, row: Expr, column: Expr, scaled: Pair, factors: Any, zero: Register
-) -> None:
-    element, rounding, result_ub = operands.cast.target.format, operands.cast.rounding, operands.result_ub
-    if factors is not None:
-        rounded = encoders.nearest(scaled, element, zero)
-        for half in HALVES:
-            _store_values(result_ub, row, column + half * LANES, S.vmul(rounded[half], factors[half]))
-    elif rounding == "stochastic":
-        position = T.uint32(chunk.top + row) * T.uint32(operands.columns) + T.uint32(chunk.left + column)
-        left = encoders.round_stochastically(scaled[0], element, position)
-        right = encoders.round_stochastically(scaled[1], element, position + T.uint32(LANES))
-        encoders.store_codes(result_ub, row, column, (left, right), element, rounding)
-    else:
-        encoders.store_codes(result_ub, row, column, scaled, element, rounding)
-
-
-@T.macro
-def _store_values(result_ub: Buffer, row: Expr, column: Expr, values: Register) -> None:
-    if result_ub.dtype == "float32":
-        S.vsts(result_ub[row, column], values)
-    else:  # saturation would lose NaN and infinity
-        S.vsts(result_ub[row, column], S.vcvt(values, str(result_ub.dtype), sat=False), dist="PK_B32")
+                    encoders.store_codes(cast, result_ub, row, column, scaled, zero)

@@ -10,9 +10,10 @@ import tilelang.ascend.language as T
 
 from cann_ops_tilelang.backends.ascend.vector import LANES
 from cann_ops_tilelang.quant.ascend import peaks
-from cann_ops_tilelang.quant.ascend.decoders import EXPONENT, Tile
+from cann_ops_tilelang.quant.ascend.decoders import EXPONENT, Tile, scale_region
 from cann_ops_tilelang.quant.ascend.lossless import _scatter
-from cann_ops_tilelang.quant.ascend.tiling import SPAN, STAGES, STEP, Cast
+from cann_ops_tilelang.quant.ascend.sources import Step
+from cann_ops_tilelang.quant.ascend.tiling import STAGES, STEP, Cast
 from cann_ops_tilelang.quant.ascend.windows import COLUMNS, ROWS, Buffer, Expr, Register, Window, divide, lane_numbers
 
 S = T.simd
@@ -68,9 +69,23 @@ def allocate(cast: Cast) -> Tables:
     slots = cast.tile[ROWS] // cast.target.block[ROWS] * peaks.row_slots(cast)
     peaks_ub = None if cast.has_given_scales else peaks.allocate(cast)
     sf_ub = None if cast.writes == "values" else T.alloc_shared(window.shape, window.dtype)
-    multipliers_ub = None if cast.writes == "scales" else T.alloc_shared((slots,), "int32")
-    factors_ub = T.alloc_shared((slots,), "int32") if cast.writes == "values" else None
+    multipliers_ub = None if cast.writes == "scales" else T.alloc_shared((slots,), "float32")
+    factors_ub = T.alloc_shared((slots,), "float32") if cast.writes == "values" else None
     return Tables(cast, window, peaks_ub, sf_ub, multipliers_ub, factors_ub)
+
+
+@T.macro
+def fetch(tables: Tables, sf: Buffer, tile: Tile) -> None:
+    """Copy a tile's given scales into UB."""
+    top, left, height, width = scale_region(tables.window, tile)
+    T.copy(sf[top : top + height, left : left + width], tables.sf_ub[:height, :width])
+
+
+@T.macro
+def send(tables: Tables, sf: Buffer, tile: Tile) -> None:
+    """Copy a tile's derived scales to GM."""
+    top, left, height, width = scale_region(tables.window, tile)
+    T.copy(tables.sf_ub[:height, :width], sf[top : top + height, left : left + width])
 
 
 @T.macro
@@ -98,12 +113,9 @@ def derive(tables: Tables, tile: Tile, limits: Limits) -> None:
             slots = S.vadds(top_slots, T.uint32(i * row_slots))
             if cast.has_given_scales:
                 scale = _read(tables, S.vadds(top_offsets, T.uint32(window.offset(ROWS, i))), inside)
-                multiplier = _reciprocal(cast, scale, constants)
+                multiplier = _from_given(cast, scale, constants)
             else:
-                last = None
-                if not (cast.by_column or cast.whole_rows) and STEP % width:
-                    last = S.vadds(row_starts, T.uint32(i * row_slots + (tile.width - 1) // SPAN))
-                peak = peaks.gather(cast, tables.peaks_ub, slots, last, inside)
+                peak = peaks.gather(cast, tables.peaks_ub, tile, slots, inside)
                 scale, multiplier = _from_peak(cast, peak, limits, constants)
                 if cast.writes == "values":
                     _spread(cast, tables.factors_ub, scale, slots, inside)
@@ -119,21 +131,24 @@ def derive(tables: Tables, tile: Tile, limits: Limits) -> None:
 
 
 @T.macro
-def load(cast: Cast, table_ub: Buffer, slot: Expr) -> tuple[Register, ...]:
-    """Return a table's entry for each column of a step: one register of bf16 if `cast.in_bf16`, else two of fp32."""
-    if cast.by_column and cast.in_bf16:
-        whole = S.vdintlv(_as_bf16(S.vld(table_ub[slot])), _as_bf16(S.vld(table_ub[slot + LANES])))[1]
-        entries = (whole,)
-    elif cast.by_column:
-        first, second = _as_float(S.vld(table_ub[slot])), _as_float(S.vld(table_ub[slot + LANES]))
-        entries = first, second
-    elif cast.in_bf16:
-        whole = _as_bf16(S.vld(table_ub[slot], "E2B_B32"))
-        entries = (whole,)
+def load(cast: Cast, table_ub: Buffer, slot: Expr) -> Step:
+    """Return a table's entry for each column of a step, in the cast's form."""
+    if cast.form == "bf16":
+        if cast.by_column:
+            whole = S.vdintlv(_as_bf16(S.vld(table_ub[slot])), _as_bf16(S.vld(table_ub[slot + LANES])))[1]
+        else:
+            whole = _as_bf16(S.vld(table_ub[slot], "E2B_B32"))
+        return (whole,)
+    if not cast.by_column:
+        spans = S.vld(table_ub[slot], "E2B_B32")
+        if cast.form == "alternate" or cast.target.block[COLUMNS] % STEP == 0:
+            return spans, spans
+        first, second = S.vintlv(spans, spans)
+    elif cast.form == "alternate":
+        first, second = S.vld2(table_ub[slot], "DINTLV_B32")
     else:
-        spans = _as_float(S.vld(table_ub[slot], "E2B_B32"))
-        entries = tuple(S.vintlv(spans, spans)) if cast.target.block[COLUMNS] % STEP else (spans, spans)
-    return entries
+        first, second = S.vld(table_ub[slot]), S.vld(table_ub[slot + LANES])
+    return first, second
 
 
 def _row_lanes(cast: Cast) -> int:
@@ -193,16 +208,28 @@ def _read(tables: Tables, offsets: Register, inside: Register) -> Register:
 
 
 @T.macro
-def _reciprocal(cast: Cast, scale: Register, constants: _Constants) -> Register:
+def _from_given(cast: Cast, scale: Register, constants: _Constants) -> Register:
+    """Return the multipliers."""
     if cast.rule == "given":
-        # Division flushes subnormals, so the scale moves towards 1 for it.
-        one = S.vdup(1.0, "float32")
-        factor = S.vsel(S.vdup(4.0, "float32"), S.vdup(0.25, "float32"), S.vcmp(_as_float(scale), one, op="lt"))
-        multiplier = _as_bits(S.vmul(S.vdiv(one, S.vmul(_as_float(scale), factor), precision="exact"), factor))
-    else:
-        power = S.vand(scale, constants.exponent)
-        multiplier = S.vsel(_invert_power(power, constants), constants.nan, S.vcmps(power, EXPONENT, op="lt"))
-    return multiplier
+        return _reciprocal(_as_float(scale))
+    power = S.vand(scale, constants.exponent)
+    return S.vsel(_invert_power(power, constants), constants.nan, S.vcmps(power, EXPONENT, op="lt"))
+
+
+@T.macro
+def _reciprocal(scale: Register) -> Register:
+    """Return the bits of `1 / scale`, rounded once."""
+    # Division flushes subnormals, so the scale moves towards 1 for it.
+    one = S.vdup(1.0, "float32")
+    factor = S.vsel(S.vdup(4.0, "float32"), S.vdup(0.25, "float32"), S.vcmp(scale, one, op="lt"))
+    quotient = S.vmul(S.vdiv(one, S.vmul(scale, factor), precision="exact"), factor)
+    # A subnormal quotient has now been rounded twice. It moves by one step if it is off by more than half, 2^-150.
+    remainder = S.alloc_local((1,), "float32")
+    remainder[0] = one
+    S.vmula(remainder[0], quotient, S.vneg(scale))
+    half_step = S.vmuls(S.vmuls(scale, 2.0**-75), 2.0**-75)
+    is_off = S.vcmp(S.vabs(remainder[0]), half_step, S.vcmps(scale, 2.0**126, op="gt"), "gt")
+    return S.vadd(_as_bits(quotient), S.vor(S.vshrs(_as_bits(remainder[0]), 31), S.vdup(1, "int32"), is_off))
 
 
 def _invert_power(power: Register, constants: _Constants) -> Register:
@@ -212,7 +239,7 @@ def _invert_power(power: Register, constants: _Constants) -> Register:
 @T.macro
 def _spread(cast: Cast, table_ub: Buffer, bits: Register, slots: Register, inside: Register) -> None:
     """Write a number to all slots of its block. For bf16 it goes into both halves of each."""
-    entry = S.vor(bits, S.vshrs(bits, 16)) if cast.in_bf16 and not cast.by_column else bits
+    entry = _as_float(S.vor(bits, S.vshrs(bits, 16)) if cast.form == "bf16" and not cast.by_column else bits)
     S.vscatter(entry, T.access_ptr(table_ub[0], "w", extent=table_ub.shape[0]), slots, inside)
     if peaks.block_slots(cast) > 1:
         for k in T.serial(1, peaks.block_slots(cast)):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import tilelang.ascend.language as T
+import torch
 
 from cann_ops_tilelang.backends.ascend import vector
 from cann_ops_tilelang.backends.ascend.vector import LANES, Pair
@@ -18,6 +19,8 @@ from cann_ops_tilelang.quant.ascend.windows import Buffer, Expr, Register, decla
 
 S = T.simd
 
+Step = Any
+"""The one or two registers of a step, as `tiling.Form` describes them."""
 Magnitudes = Any
 """The bits of a step without their signs: one register of uint16, or the even and the odd columns in uint32."""
 
@@ -51,7 +54,7 @@ def width(cast: Cast, x: Buffer) -> Expr:
 def allocate(cast: Cast) -> Source:
     """Allocate the buffers for a chunk."""
     if isinstance(cast.source, Storage):
-        source = Source(cast, None, decoders.allocate(cast.source, cast.chunk))
+        source = Source(cast, None, decoders.allocate(cast.source, cast.chunk, vector.element(cast.dtype)))
     else:
         values_ub = T.alloc_shared(cast.chunk, vector.element(cast.source))
         source = Source(cast, values_ub, None)
@@ -81,48 +84,56 @@ def magnitude_masks(source: Source, count: Expr) -> Magnitudes:
     if source.cast.is_16_bit:
         inside = S.update_mask(count, 16)
         whole = S.vdup(0x7FFF, "uint16", inside)
-        masks = (whole,)
-    else:
-        places = S.vshls(S.vci(0, "int32"), 1)
-        even = S.vdup(0x7FFFFFFF, "uint32", S.vcmps(places, count, op="lt"))
-        odd = S.vdup(0x7FFFFFFF, "uint32", S.vcmps(places, count - 1, op="lt"))
-        masks = even, odd
-    return masks
+        return (whole,)
+    places = S.vshls(S.vci(0, "int32"), 1)
+    even = S.vdup(0x7FFFFFFF, "uint32", S.vcmps(places, count, op="lt"))
+    odd = S.vdup(0x7FFFFFFF, "uint32", S.vcmps(places, count - 1, op="lt"))
+    return even, odd
 
 
 @T.macro
 def load_magnitudes(source: Source, row: Expr, column: Expr, masks: Magnitudes) -> Magnitudes:
     """Return the magnitudes of the step at `column`. As integers they keep their order, with NaN above all."""
     if source.cast.is_16_bit:
-        whole = S.vand(T.reinterpret(S.vld(source.values_ub[row, column]), "uint16x128"), masks[0])
-        magnitudes = (whole,)
-    else:
-        values = _load_alternate(source, row, column)
-        even = S.vand(T.reinterpret(values[0], "uint32x64"), masks[0])
-        odd = S.vand(T.reinterpret(values[1], "uint32x64"), masks[1])
-        magnitudes = even, odd
-    return magnitudes
+        whole = S.vand(T.reinterpret(_load_16_bit(source, row, column), "uint16x128"), masks[0])
+        return (whole,)
+    values = _load_alternate(source, row, column)
+    even = S.vand(T.reinterpret(values[0], "uint32x64"), masks[0])
+    odd = S.vand(T.reinterpret(values[1], "uint32x64"), masks[1])
+    return even, odd
 
 
 @T.macro
-def load_halves(source: Source, row: Expr, column: Expr, zero: Register) -> Pair:
-    """Return the first and the second half of the step at `column` in fp32. `zero` is a register of bf16 zeros."""
-    if source.reader is not None:
-        alternate = _load_alternate(source, row, column)
-        first, second = S.vintlv(alternate[0], alternate[1])
-    elif source.values_ub.dtype == "bfloat16":
-        first, second = widen(S.vld(source.values_ub[row, column]), zero)
-    elif source.values_ub.dtype == "float16":
+def load(source: Source, row: Expr, column: Expr, zero: Register) -> Step:
+    """Return the step at `column` in the cast's form. `zero` is a register of bf16 zeros."""
+    cast = source.cast
+    if cast.form == "bf16":
+        whole = _load_16_bit(source, row, column)
+        return (whole,)
+    if cast.form == "alternate":
+        first, second = _load_alternate(source, row, column)
+    elif cast.dtype == torch.bfloat16:
+        first, second = widen(_load_16_bit(source, row, column), zero)
+    elif cast.dtype == torch.float16:
         first = S.vcvt(S.vld(source.values_ub[row, column], "UNPK_B16"), "float32")
         second = S.vcvt(S.vld(source.values_ub[row, column + LANES], "UNPK_B16"), "float32")
-    else:
+    elif source.reader is None:
         first, second = S.vld(source.values_ub[row, column]), S.vld(source.values_ub[row, column + LANES])
+    else:
+        first, second = S.vintlv(*_load_alternate(source, row, column))
     return first, second
 
 
 def widen(values: Register, zero: Register) -> Pair:
     """Return the two halves of a bf16 register in fp32. `zero` is a register of bf16 zeros."""
     return tuple(T.reinterpret(half, "float32x64") for half in S.vintlv(zero, values))
+
+
+def _load_16_bit(source: Source, row: Expr, column: Expr) -> Register:
+    if source.reader is None:
+        return S.vld(source.values_ub[row, column])
+    scales = decoders.load_bf16_scales(source.reader, row // source.reader.run, column)
+    return S.vmul(decoders.load_e2m1(source.reader, row, column), scales)
 
 
 @T.macro

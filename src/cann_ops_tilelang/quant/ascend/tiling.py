@@ -8,12 +8,14 @@ import torch
 
 from cann_ops_tilelang.backends.ascend import VECTOR_BYTES
 from cann_ops_tilelang.quant.ascend.storage import Storage
-from cann_ops_tilelang.quant.formats import E1M2, Rounding
+from cann_ops_tilelang.quant.formats import E1M2, E2M1, Rounding
 
 Rule = Literal["exact", "power", "low_power", "given", "given_exponent"]
 """As `formats.Scaling`, but the rules that derive a power of two differ only in run-time numbers. A `low_power` may
 leave 8-bit elements above the format's range."""
 Writes = Literal["codes", "scales", "values"]
+Form = Literal["bf16", "halves", "alternate"]
+"""How registers hold a step: one of bf16; two of fp32 with its halves; or two of fp32 with its even and odd columns."""
 
 STEP = VECTOR_BYTES // 2
 """The columns that a pass takes at a time: one register of 16-bit values, or two of fp32."""
@@ -63,15 +65,24 @@ class Cast(NamedTuple):
         return self.target.block[1] == 1
 
     @property
-    def is_16_bit(self) -> bool:
-        """Whether magnitudes are compared as they come, in 16-bit lanes."""
-        return self.source in (torch.bfloat16, torch.float16)
+    def dtype(self) -> torch.dtype:
+        """The dtype in which values reach the registers. bf16 holds every e2m1 code under a packed scale."""
+        if isinstance(self.source, Storage):
+            return torch.bfloat16 if self.source.format == E2M1 and self.source.packing > 1 else torch.float32
+        return self.source
 
     @property
-    def in_bf16(self) -> bool:
-        """Whether products are formed in bf16, where a power of two changes no significand."""
-        is_exact = self.source == torch.bfloat16 and self.rule not in ("exact", "given")
-        return is_exact and self.rounding != "stochastic" and self.target.format != E1M2
+    def is_16_bit(self) -> bool:
+        return self.dtype.itemsize == 2
+
+    @property
+    def form(self) -> Form:
+        """The form of a step in the second pass that takes the fewest instructions."""
+        if self.rounding == "stochastic" or self.target.format == E1M2:
+            return "halves"
+        if self.dtype == torch.bfloat16:  # a power of two changes no significand
+            return "halves" if self.rule in ("exact", "given") else "bf16"
+        return "alternate" if self.target.format.bits == 8 and self.writes == "codes" else "halves"
 
     @property
     def run(self) -> int:
@@ -107,7 +118,8 @@ def _tiled(
     source: torch.dtype | Storage, target: Storage, rule: Rule, rounding: Rounding, writes: Writes, whole_rows: bool
 ) -> Cast:
     height, width = target.block
-    value_bytes = 2 if isinstance(source, Storage) else source.itemsize  # a pair's codes, and room for its scales
+    # A pair needs room for its scales too. Down a column each takes a block of UB, however few rows a tile has.
+    value_bytes = (3 if whole_rows else 2) if isinstance(source, Storage) else source.itemsize
     result_bytes = {"codes": 1 / target.format.per_byte, "scales": 0, "values": value_bytes}[writes]
     slot_elements = height * (STEP if whole_rows else min(width, SPAN))
     capacity = int(_STAGE_BYTES / (value_bytes + result_bytes + _SLOT_BYTES / slot_elements))
