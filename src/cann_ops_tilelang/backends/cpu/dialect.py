@@ -107,13 +107,18 @@ def load(first: Expr, count: Expr) -> Expr:
 
 
 def load_bits(first: Expr, count: Expr) -> Expr:
-    """Load the bits of `count` bf16 elements into int16 lanes."""
+    """Load the bits of `count` bf16 elements into int16 lanes, or of bytes, whose top bit fills the rest."""
     return _call(HALVES, "load_bits", T.address_of(first), count)
 
 
 def load_nibbles(first: Expr, count: Expr) -> Expr:
     """Load `count` 4-bit codes, low nibble first, into the low bits of int32 lanes."""
     return _call(INTS, "load_nibbles", T.address_of(first), count)
+
+
+def load_narrow_nibbles(first: Expr, count: Expr) -> Expr:
+    """Like `load_nibbles`, but into int16 lanes."""
+    return _call(HALVES, "load_narrow_nibbles", T.address_of(first), count)
 
 
 def store(first: Expr, value: Expr, count: Expr, stream: Expr = 0) -> Expr:
@@ -124,8 +129,14 @@ def store(first: Expr, value: Expr, count: Expr, stream: Expr = 0) -> Expr:
     return _call("int32", "store", T.address_of(first), value, count, stream)
 
 
+def store_mostly_exact(first: Expr, value: Expr, count: Expr, stream: Expr = 0) -> Expr:
+    """Like `store`, but faster for bf16 if the values seldom need rounding."""
+    function = "store_mostly_exact" if first.dtype == storage(torch.bfloat16) else "store"
+    return _call("int32", function, T.address_of(first), value, count, stream)
+
+
 def store_nibbles(first: Expr, value: Expr, count: Expr, stream: Expr = 0) -> Expr:
-    """Store an even `count` of 4-bit codes from the low bits of int16 lanes, low nibble first."""
+    """Store an even `count` of 4-bit codes from int16 lanes that hold nothing else, low nibble first."""
     return _call("int32", "store_nibbles", T.address_of(first), value, count, stream)
 
 
@@ -144,14 +155,19 @@ def store_byte(word: Expr, index: Expr, value: Expr) -> Expr:
     return _call("int32", "store_byte", T.address_of(word), index, value)
 
 
+def store_bytes(word: Expr, index: Expr, value: Expr, count: Expr) -> Expr:
+    """Write `count` bytes from the low bits of int16 lanes, starting at byte `index` of a word."""
+    return _call("int32", "store_bytes", T.address_of(word), index, value, count)
+
+
 def prefetch(first: Expr) -> Expr:
     """Start to fetch one vector's elements. The index may lie outside the tensor."""
     return _call("int32", "prefetch", T.address_of(first))
 
 
 def lookup(table: Expr, index: Expr) -> Expr:
-    """Return entry `index & 15` of sixteen int32 values, in each lane."""
-    return _call(INTS, "lookup", T.address_of(table), index)
+    """Return in each lane entry `index & 15` of sixteen int32 values, or entry `index & 7` of eight int16 ones."""
+    return _call(index.dtype, "lookup", T.address_of(table), index)
 
 
 def alloc_slots(count: int, dtype: str) -> Buffer:
@@ -160,13 +176,13 @@ def alloc_slots(count: int, dtype: str) -> Buffer:
 
 
 def clear_slot(slots: Buffer, index: Expr) -> Expr:
-    """Start a group with the maximum zero."""
+    """Make a group empty, so that its maximum is zero."""
     return _call("int32", "clear_slot", T.address_of(slots[index, 0]))
 
 
-def raise_slot(slots: Buffer, index: Expr, value: Expr) -> Expr:
-    """Add the lanes of `value` to a group."""
-    return _call("int32", "raise_slot", T.address_of(slots[index, 0]), value)
+def raise_slot(slots: Buffer, index: Expr, value: Expr, is_first: Expr) -> Expr:
+    """Add the lanes of `value` to a group, or start the group with them."""
+    return _call("int32", "raise_slot", T.address_of(slots[index, 0]), value, is_first)
 
 
 def slot_maxima(slots: Buffer, first: Expr) -> Expr:
@@ -185,8 +201,8 @@ def splat(value: Expr) -> Expr:
     return _call(FLOATS, "Floats", value) if value.dtype == "float32" else _call(INTS, "Ints", T.cast(value, "int32"))
 
 
-def halves(value: int) -> Expr:
-    """Repeat a constant in every lane of an int16 vector."""
+def halves(value: Expr) -> Expr:
+    """Repeat the low 16 bits of a scalar in every lane of an int16 vector."""
     return _call(HALVES, "Halves", value)
 
 
@@ -233,6 +249,11 @@ def to_floats(value: Expr) -> Expr:
 def shift_right_unsigned(value: Expr, count: int) -> Expr:
     """Shift zeros in, where `>>` repeats the sign."""
     return _call(value.dtype, "shift_right_unsigned", value, count)
+
+
+def shift_left_or_clear(value: Expr, counts: Expr) -> Expr:
+    """Shift each int16 lane by its own count, which is at most 7. A negative count gives zero."""
+    return _call(HALVES, "shift_left_or_clear", value, counts)
 
 
 def magnitude_bits(value: Expr) -> Expr:

@@ -19,7 +19,7 @@ from cann_ops_tilelang.backends.definition import Definition
 _FOLDER = Path(__file__).parent
 _FLAGS = (
     "-std=c++17",
-    "-O2",
+    "-O3",
     "-w",
     "-ffp-contract=off",  # a product is fused only where the kernel says so
     "-fno-math-errno",

@@ -16,7 +16,7 @@ _QUANTIZE, _DEQUANTIZE, _LOSSLESS = (f"{__name__}.{module}" for module in ("quan
 # A tile is read twice while the next is prefetched, so two should fit the L2 cache with room to spare.
 _TILE_ELEMENTS = 1 << 16
 # A task's own overhead stops mattering at about this size.
-_TASK_ELEMENTS = 1 << 13
+_TASK_ELEMENTS = 1 << 14
 # Tiles start at multiples of this, which is a whole number of vectors and of cache lines in every format.
 _TILE_ALIGNMENT = 128
 

@@ -31,6 +31,8 @@ def dequantize(encoding: Encoding, dtype: torch.dtype) -> V.PrimFunc:
                 block_row = V.keep(V.div(row, period) * blocks_per_batch + V.div(V.mod(row, period), block_rows))
                 for column, count in V.vectors(columns):
                     matrix.prefetch(source, row, column + _PREFETCH_COLUMNS)
-                    V.store(result[row, column], matrix.load(source, row, block_row, column, count), count, stream)
+                    # Under a power of two, which most scales are, a product has no more bits than its code.
+                    values = matrix.load(source, row, block_row, column, count)
+                    V.store_mostly_exact(result[row, column], values, count, stream)
 
     return dequantize

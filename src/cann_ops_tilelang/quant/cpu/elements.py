@@ -14,11 +14,8 @@ _SIGN = -(2**31)
 def encode(x: V.Expr, multiplier: V.Expr, element: Format, rounding: Rounding, position: V.Expr) -> V.Expr:
     """Return the codes of `x * multiplier`. `position` is the first element's index in the whole matrix."""
     product = x * multiplier
-    if rounding == "rint":
-        codes = _nearest_codes(product, element)
-    elif rounding == "round":
-        # A tie ends in a zero bit. Setting it tips the tie away from zero, and moves nothing else across one.
-        codes = _nearest_codes(V.from_bits(V.bits(product) | 1), element)
+    if rounding in ("rint", "round"):
+        codes = _codes(product, element, rounding)
     else:
         magnitude = _saturated_magnitude(product, element)
         nearest, step = _nearest_magnitude(magnitude, element)
@@ -29,7 +26,7 @@ def encode(x: V.Expr, multiplier: V.Expr, element: Format, rounding: Rounding, p
             chosen = V.if_less(V.bits(x), 0, V.if_less(below, positive, below + step, below), below)
         else:
             chosen = V.if_less(_uniform(position) * step, magnitude - below, below + step, below)
-        codes = _nearest_codes(_with_sign(chosen, product), element)
+        codes = _codes(_with_sign(chosen, product), element, "rint")
     return codes
 
 
@@ -39,34 +36,50 @@ def round_to_format(product: V.Expr, element: Format) -> V.Expr:
     return _with_sign(_nearest_magnitude(_saturated_magnitude(product, element), element)[0], product)
 
 
+def bfloat_offset(multiplier: V.Expr, element: Format) -> V.Expr:
+    """Return what `encode_bfloats` takes for a power of two, from its bits. It is in the low half."""
+    return (multiplier >> 16) - ((254 - element.bias) << 7)
+
+
 @T.macro
-def _nearest_codes(value: V.Expr, element: Format) -> V.Expr:
-    """Round to nearest, ties to even, and saturate. NaN, which marks a non-finite block, gives code 0.
+def encode_bfloats(x: V.Expr, offset: V.Expr, element: Format, rounding: Rounding, may_be_nan: bool) -> V.Expr:
+    """Return the codes of bf16 bits times a power of two, at half the cost of `encode`: all lanes are 16 bits wide.
 
-    The processor does the rounding, in an addition to a number so large that its last bit is worth one of the format's
-    steps. The sum then ends in the count of steps, which is the code's mantissa and its implied leading bit. All else
-    needs only the sign and the exponent, and so runs in 16-bit lanes.
+    The power must be from 2^-95 to 2^95, so that subnormal values give zero and infinite ones saturate.
     """
-    lowest = V.halves((element.emin + 127) << 7)
+    size = x & V.halves(0x7FFF)
+    # The product as a bf16 with the format's bias, so that its exponent field is 0 or less where the code is subnormal.
+    largest = (V.float_bits(element.largest) >> 16) - ((127 - element.bias) << 7)
+    rebiased = V.minimum(size + offset, V.halves(largest))
+    # The code with eight bits of fraction. A subnormal one is the significand, shifted less far than a normal one.
+    significand = (rebiased & V.halves(0x7F)) | V.halves(0x80)
+    shift = V.minimum(rebiased >> V.halves(7), V.halves(1)) + V.halves(element.mantissa)
+    exact = V.shift_left_or_clear(V.maximum(rebiased, significand), shift)
+    sign = V.shift_right_unsigned(x & V.halves(0x8000), 8 - element.bits)
+    if rounding == "rint":
+        # Ties go down, but an odd code's last bit is repeated at the end of its fraction, which tips a tie up.
+        rounded = (exact | (V.shift_right_unsigned(exact, 8) & V.halves(1))) + (sign | V.halves(0x7F))
+    else:
+        rounded = exact + (sign | V.halves(0x80))
+    code = V.shift_right_unsigned(rounded, 8)
+    return V.if_less(V.halves(EXPONENT >> 16), size, V.halves(0), code) if may_be_nan else code
+
+
+@T.macro
+def _codes(value: V.Expr, element: Format, rounding: Rounding) -> V.Expr:
+    """Round to nearest and saturate. NaN, which marks a non-finite block, gives code 0."""
+    # Cut to bf16, with the last bit set if anything was lost, a value stays on its side of every tie.
     top = V.high_halves(V.bits(value))
-    size = top & V.halves(0x7FFF)
-    exponent = V.maximum(top & V.halves(EXPONENT >> 16), lowest)
-    large = (exponent + V.halves((23 - element.mantissa) << 7)) | (top & V.halves(0x8000))
-    # Past the format's range `large` may overflow, so the count is masked to keep the code above the largest.
-    steps = V.low_halves(V.bits(value + V.from_bits(V.as_high_halves(large)))) & V.halves(0x1F)
-    code = V.minimum(V.shift_right_unsigned(exponent - lowest, 7 - element.mantissa) + steps, _largest_code(element))
-    sign = V.shift_right_unsigned(top, 16 - element.bits) & V.halves(1 << (element.bits - 1))
-    return V.if_less(V.halves(EXPONENT >> 16), size, V.halves(0), code | sign)
-
-
-def _largest_code(element: Format) -> V.Expr:
-    steps = round(element.largest * 2 ** (element.mantissa - element.emax))
-    return V.halves(((element.emax - element.emin) << element.mantissa) + steps)
+    cut = V.if_equal(V.low_halves(V.bits(value)), V.halves(0), top, top | V.halves(1))
+    return encode_bfloats(cut, V.halves(bfloat_offset(V.float_bits(1.0), element)), element, rounding, True)
 
 
 @T.macro
 def _nearest_magnitude(magnitude: V.Expr, element: Format) -> tuple[V.Expr, V.Expr]:
-    """Return the nearest value of the format, found as in `_nearest_codes`, and the format's step there."""
+    """Return the nearest value of the format, and the format's step there.
+
+    The processor does the rounding, in an addition to a number so large that its last bit is worth one step.
+    """
     exponent = V.maximum(V.bits(magnitude) & EXPONENT, (element.emin + 127) << 23)
     large = V.from_bits(exponent + ((23 - element.mantissa) << 23))
     return V.keep(magnitude + large) - large, V.from_bits(exponent - (element.mantissa << 23))
@@ -90,30 +103,31 @@ def _uniform(position: V.Expr) -> V.Expr:
 
 
 @T.macro
-def decode_bytes(codes: V.Expr, element: Format) -> V.Expr:
-    """Return the values of 8-bit codes, with no arithmetic on subnormal numbers, which is slow."""
-    code = codes & 0x7F
-    normal = V.from_bits((code << (23 - element.mantissa)) + ((127 - element.bias) << 23))
-    # Read as normal, a subnormal code comes out halfway between its value and the smallest normal one.
-    finite = V.bits(V.minimum(normal, V.fma(normal, 2.0, -(2.0**element.emin))))
-    magnitude = V.if_less(code, 0x7F if element == E4M3 else 0x7C, finite, finite | EXPONENT)
-    return V.from_bits(magnitude | ((codes << 24) & _SIGN))
+def decode_bytes(codes: V.Expr, element: Format, table: V.Buffer) -> V.Expr:
+    """Return the values of 8-bit codes in int16 lanes. `table` holds the bf16 bits of `lowest_values`."""
+    code = codes & V.halves(0x7F)
+    normal = (code << V.halves(7 - element.mantissa)) + V.halves((127 - element.bias) << 7)
+    finite = V.if_less(code, V.halves(8), V.lookup(table[0], codes), normal)
+    magnitude = V.if_less(code, V.halves(0x7F if element == E4M3 else 0x7C), finite, normal | V.halves(EXPONENT >> 16))
+    return V.from_bits(V.as_high_halves(magnitude | (codes & V.halves(0x8000))))
+
+
+def lowest_values(element: Format) -> list[float]:
+    """Return the values of the codes 0 to 7, among which are all subnormal ones."""
+    steps = 1 << element.mantissa
+    fields = [divmod(code, steps) for code in range(8)]
+    return [(fraction / steps + (field > 0)) * 2.0 ** (max(field, 1) - element.bias) for field, fraction in fields]
 
 
 def nibble_values(element: Format) -> list[float]:
     """Return the value of each of the sixteen 4-bit codes."""
-    steps = 1 << element.mantissa
-    fields = [divmod(code, steps) for code in range(8)]
-    magnitudes = [
-        (fraction / steps + (field > 0)) * 2.0 ** (max(field, 1) - element.bias) for field, fraction in fields
-    ]
-    return magnitudes + [-magnitude for magnitude in magnitudes]
+    return [sign * magnitude for sign in (1, -1) for magnitude in lowest_values(element)]
 
 
 @T.macro
 def alloc_table(entries: list[int]) -> V.Buffer:
-    """Return sixteen integers in a buffer, for `V.lookup`."""
-    table = T.alloc_local((16,), "int32")
+    """Return a buffer for `V.lookup`: sixteen int32 values, or eight int16 ones."""
+    table = T.alloc_local((len(entries),), "int32" if len(entries) == 16 else "int16")
     for index, entry in enumerate(entries):
         table[index] = entry
     return table

@@ -29,9 +29,8 @@ def widen_losslessly(source: Encoding, target: Encoding) -> V.PrimFunc:
     """Where a value would change, `fault` receives its row and column as one index into the matrix."""
     rows, columns = V.sizes("rows", "columns")
     ratio = target.width // source.width
-    e4m3_codes = (
-        torch.tensor(elements.nibble_values(E2M1), device="cpu").to(E4M3.float_dtype).view(torch.uint8).tolist()
-    )
+    magnitudes = torch.tensor(elements.lowest_values(E2M1), device="cpu")
+    e4m3_codes = magnitudes.to(E4M3.float_dtype).view(torch.uint8).tolist()
 
     @T.prim_func
     def widen_losslessly(
@@ -66,9 +65,9 @@ def widen_losslessly(source: Encoding, target: Encoding) -> V.PrimFunc:
                 lowest[j] = elements.EXPONENT
             for x_i in T.serial(x_top, x_bottom):
                 for start, count in V.spans(x_across, ratio):
-                    j = V.div(start, ratio)
+                    j = V.keep(V.div(start, ratio))
                     for k in T.unroll(count) if isinstance(count, int) and count <= 8 else T.serial(count):
-                        scale = scales.read(x_sf, source, x_i, first * ratio + start + k)
+                        scale = scales.read(x_sf, source, x_i, V.keep(first * ratio + start + k))
                         highest[j] = T.max(highest[j], scale & elements.EXPONENT)
                         lowest[j] = T.min(lowest[j], scale & elements.EXPONENT)
                         strays[0] = strays[0] | scale
@@ -79,10 +78,12 @@ def widen_losslessly(source: Encoding, target: Encoding) -> V.PrimFunc:
                 is_special = highest[j] == elements.EXPONENT or (strays[0] & _NOT_EXPONENT) != 0
                 if is_special or _is_out_of_reach(lowest[j], out_scales[j]):
                     for x_i in T.serial(x_top, x_bottom):
-                        for x_j in T.serial((first + j) * ratio, T.min((first + j + 1) * ratio, x_blocks)):
+                        for x_j in T.serial(
+                            V.keep((first + j) * ratio), V.keep(T.min((first + j + 1) * ratio, x_blocks))
+                        ):
                             _inspect(given, x_i, x_j, out_scales[j], fault)
             is_last = bottom == rows if target.width == 1 else first + across == blocks
-            scales.write_run(sf, target, i, first, across, lambda j: out_scales[j], is_last)
+            scales.write_run(sf, target, i, first, across, out_scales, 0, is_last)
 
             table = elements.alloc_table(e4m3_codes)
             left = V.keep(first * target.width)
@@ -90,16 +91,13 @@ def widen_losslessly(source: Encoding, target: Encoding) -> V.PrimFunc:
                 x_i = V.keep(V.div(row, x_block_rows))
                 for offset, count in V.vectors(V.keep(T.min(across * target.width, columns - left))):
                     V.prefetch(x[row, V.div(left + offset + _PREFETCH_COLUMNS, 2)])
-                    nibbles = V.load_nibbles(x[row, V.div(left + offset, 2)], count)
+                    nibbles = V.load_narrow_nibbles(x[row, V.div(left + offset, 2)], count)
                     shift_of = _shifts(given, x_i, first * ratio, out_scales, ratio)
-                    shift = scales.spread(shift_of, source.width, offset, x_across, True)
-                    code = V.lookup(table[0], nibbles)
-                    V.store(
-                        data[row, left + offset],
-                        V.low_halves(V.if_equal(nibbles & 7, 0, code, code + shift)),
-                        count,
-                        stream,
-                    )
+                    shift = scales.spread_halves(shift_of, source.width, offset, x_across)
+                    unscaled = V.lookup(table[0], nibbles)
+                    magnitude = V.if_equal(unscaled, V.halves(0), unscaled, unscaled + shift)
+                    sign = (nibbles << V.halves(4)) & V.halves(0x80)
+                    V.store(data[row, left + offset], magnitude | sign, count, stream)
 
     return widen_losslessly
 
@@ -108,7 +106,7 @@ def _shifts(given: _Input, x_i: V.Expr, first: V.Expr, out_scales: V.Buffer, rat
     """Return, for each input block, what its change of scale adds to an e4m3 code."""
 
     def shift_of(j: V.Expr) -> V.Expr:
-        change = scales.read(given.sf, given.encoding, x_i, first + j) - out_scales[V.div(j, ratio)]
+        change = scales.read(given.sf, given.encoding, x_i, V.keep(first + j)) - out_scales[V.div(j, ratio)]
         return change >> (23 - E4M3.mantissa)
 
     return shift_of
@@ -122,12 +120,12 @@ def _is_out_of_reach(scale: V.Expr, out_scale: V.Expr) -> V.Expr:
 def _inspect(given: _Input, x_i: V.Expr, x_j: V.Expr, out_scale: V.Expr, fault: V.Buffer) -> None:
     """Report an element of one input block that would change."""
     scale = scales.read(given.sf, given.encoding, x_i, x_j)
-    top, left = x_i * given.block_rows, x_j * given.encoding.width
+    top, left = V.keep(x_i * given.block_rows), V.keep(x_j * given.encoding.width)
     if (scale & elements.EXPONENT) == elements.EXPONENT:
         fault[0] = top * given.columns + left
     elif (scale & _NOT_EXPONENT) != 0 or _is_out_of_reach(scale, out_scale):
-        for row in T.serial(top, T.min(top + given.block_rows, given.rows)):
-            for column in T.serial(left, T.min(left + given.encoding.width, given.columns)):
+        for row in T.serial(top, V.keep(T.min(top + given.block_rows, given.rows))):
+            for column in T.serial(left, V.keep(T.min(left + given.encoding.width, given.columns))):
                 byte = T.cast(given.data[row, V.div(column, 2)], "int32")
                 if (byte >> T.cast(4 * V.mod(column, 2), "int32")) & 7 != 0:
                     fault[0] = row * given.columns + column

@@ -42,9 +42,10 @@ def reader(kind: torch.dtype | Encoding, data: V.Buffer, sf: V.Buffer, columns: 
     if not isinstance(kind, Encoding):
         return Reader(data, None)
     if kind.format.bits == 8:
-        return Reader(data, kind, sf, columns)
-    table = elements.alloc_table([V.float_bits(value) for value in elements.nibble_values(kind.format)])
-    return Reader(data, kind, sf, columns, table)
+        entries = [V.float_bits(value) >> 16 for value in elements.lowest_values(kind.format)]
+    else:
+        entries = [V.float_bits(value) for value in elements.nibble_values(kind.format)]
+    return Reader(data, kind, sf, columns, elements.alloc_table(entries))
 
 
 @T.macro
@@ -55,7 +56,9 @@ def load(source: Reader, row: V.Expr, block_row: V.Expr, column: V.Expr, count: 
         values = V.load(source.data[row, column], count)
     else:
         if encoding.format.bits == 8:
-            unscaled = elements.decode_bytes(V.load(source.data[row, column], count), encoding.format)
+            unscaled = elements.decode_bytes(
+                V.load_bits(source.data[row, column], count), encoding.format, source.table
+            )
         else:
             unscaled = V.from_bits(V.lookup(source.table[0], V.load_nibbles(source.data[row, V.div(column, 2)], count)))
         values = unscaled * V.from_bits(_scales(source, encoding, block_row, column, count, aligned))

@@ -4,6 +4,7 @@ A task is one tile of whole blocks. It finds their maxima, derives the scales, a
 cache, to encode it. Meanwhile it prefetches the next tile.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import tilelang.cpu.language as T
@@ -41,6 +42,16 @@ class _Operands:
     columns: V.Expr
     bound: V.Expr
     stream: V.Expr
+
+
+@dataclass(frozen=True)
+class _Factors:
+    """Each gives a vector for the tile's `i`th row of blocks and an `offset` into its columns."""
+
+    scale: Callable[[V.Expr, V.Expr], V.Expr]
+    multiplier: Callable[[V.Expr, V.Expr], V.Expr]
+    offset: Callable[[V.Expr, V.Expr], V.Expr]
+    """In place of the multiplier, where the tile is encoded in 16-bit lanes."""
 
 
 def quantize(cast: Cast) -> V.PrimFunc:
@@ -123,11 +134,11 @@ def _quantize_blocks(cast: Cast, operands: _Operands, tile: _Tile) -> None:
     else:
         slots = V.alloc_slots(TILE_BLOCKS, matrix.magnitude_type(operands.source))
         vector_count = V.keep(V.ceil_div(down * across, V.lanes()))
-        for block in T.serial(vector_count * V.lanes()):
+        for block in T.serial(down * across, vector_count * V.lanes()):
             V.clear_slot(slots, block)
         for i in T.serial(down):
             for row in _rows_of(tile, i):
-                _gather_maxima(cast, operands, tile, row, slots, i * across)
+                _gather_maxima(cast, operands, tile, row, slots, i * across, row == tile.top + i * tile.block_rows)
         for vector in T.serial(vector_count):
             block = vector * V.lanes()
             scale, multiplier = scales.from_maxima(
@@ -137,30 +148,30 @@ def _quantize_blocks(cast: Cast, operands: _Operands, tile: _Tile) -> None:
             V.store(multipliers[block], multiplier, V.lanes())
         if cast.writes != "values":
             for i in T.serial(down):
-                scale_of = _entries(block_scales, i * across)
                 scales.write_run(
-                    operands.sf, target, tile.first_block_row + i, first, across, scale_of, tile.is_rightmost
+                    operands.sf,
+                    target,
+                    tile.first_block_row + i,
+                    first,
+                    across,
+                    block_scales,
+                    i * across,
+                    tile.is_rightmost,
                 )
 
     if cast.writes != "scales":
-        for i in T.serial(down):
-            for row in _rows_of(tile, i):
-                source_block_row = _source_block_row(operands, row)
-                for offset, count in V.vectors(tile.columns):
-                    multiplier = scales.spread(_entries(multipliers, i * across), target.width, offset, across, True)
-                    x = _load_ahead(operands, tile, row, source_block_row, offset, count)
-                    if cast.writes == "codes":
-                        _encode(cast, operands, row, tile.left + offset, count, x, multiplier)
-                    else:
-                        scale = scales.spread(_entries(block_scales, i * across), target.width, offset, across, True)
-                        value = elements.round_to_format(x * V.from_bits(multiplier), target.format) * V.from_bits(
-                            scale
-                        )
-                        V.store(operands.source.data[row, tile.left + offset], value, count)
+        factors = _Factors(
+            lambda i, offset: scales.spread(_entries(block_scales, i * across), target.width, offset, across, True),
+            lambda i, offset: scales.spread(_entries(multipliers, i * across), target.width, offset, across, True),
+            lambda i, offset: scales.spread_halves(_entries(multipliers, i * across), target.width, offset, across),
+        )
+        _write_elements(cast, operands, tile, down, factors, _narrow(cast, multipliers, down * across))
 
 
 @T.macro
-def _gather_maxima(cast: Cast, operands: _Operands, tile: _Tile, row: V.Expr, slots: V.Buffer, first: V.Expr) -> None:
+def _gather_maxima(
+    cast: Cast, operands: _Operands, tile: _Tile, row: V.Expr, slots: V.Buffer, first: V.Expr, is_top: V.Expr
+) -> None:
     """Raise the slot of each block that crosses one row of the tile."""
     width, source = cast.target.width, operands.source
     aligned = width % V.lanes() == 0
@@ -178,22 +189,22 @@ def _gather_maxima(cast: Cast, operands: _Operands, tile: _Tile, row: V.Expr, sl
             peak[0] = V.maximum(
                 peak[0], _between(magnitude, lead, offset, count) if source.encoding is not None else magnitude
             )
-        V.raise_slot(slots, first + (V.div(start, width) if width != WHOLE_ROW else 0), peak[0])
+        V.raise_slot(slots, first + (V.div(start, width) if width != WHOLE_ROW else 0), peak[0], is_top)
 
 
 @T.macro
 def _quantize_columns(cast: Cast, operands: _Operands, tile: _Tile) -> None:
     """One row of blocks that are one column wide. Each lane is a block, so no maximum crosses lanes."""
     target, lanes = cast.target, V.lanes()
-    multipliers = T.alloc_local((TILE_COLUMNS // lanes,), V.INTS)
+    vector_count = V.keep(V.ceil_div(tile.columns, lanes))
+    block_scales = T.alloc_local((TILE_COLUMNS,), "int32")
+    multipliers = T.alloc_local((TILE_COLUMNS,), "int32")
     if cast.has_given_scales:
         for offset, count in V.vectors(tile.columns):
             scale = scales.read_columns(operands.sf, target, tile.first_block_row, tile.left + offset, count)
-            multipliers[V.div(offset, lanes)] = scales.multipliers_of(scale, cast.scaling)
+            V.store(multipliers[offset], scales.multipliers_of(scale, cast.scaling), lanes)
     else:
         peaks = T.alloc_local((TILE_COLUMNS // lanes,), matrix.magnitude_type(operands.source))
-        block_scales = T.alloc_local((TILE_COLUMNS,), "int32")
-        vector_count = V.keep(V.ceil_div(tile.columns, lanes))
         for vector in T.serial(vector_count):
             peaks[vector] = matrix.zero_magnitudes(operands.source)
         for row in _rows_of(tile, 0):
@@ -208,43 +219,77 @@ def _quantize_columns(cast: Cast, operands: _Operands, tile: _Tile) -> None:
                 matrix.fp32_bits(peaks[vector]), target.format, cast.scaling, operands.bound
             )
             V.store(block_scales[vector * lanes], scale, lanes)
-            multipliers[vector] = multiplier
+            V.store(multipliers[vector * lanes], multiplier, lanes)
         if cast.writes != "values":
-            scale_of = _entries(block_scales, 0)
             scales.write_run(
-                operands.sf, target, tile.first_block_row, tile.left, tile.columns, scale_of, tile.is_lowest
+                operands.sf, target, tile.first_block_row, tile.left, tile.columns, block_scales, 0, tile.is_lowest
             )
 
     if cast.writes != "scales":
-        for row in _rows_of(tile, 0):
-            source_block_row = _source_block_row(operands, row)
-            for offset, count in V.vectors(tile.columns):
-                x = _load_ahead(operands, tile, row, source_block_row, offset, count)
-                multiplier = multipliers[V.div(offset, lanes)]
-                if cast.writes == "codes":
-                    _encode(cast, operands, row, tile.left + offset, count, x, multiplier)
-                else:
-                    rounded = elements.round_to_format(x * V.from_bits(multiplier), target.format)
-                    value = rounded * V.from_bits(V.load(block_scales[offset], lanes))
-                    V.store(operands.source.data[row, tile.left + offset], value, count)
+        is_narrow = _narrow(cast, multipliers, tile.columns)
+        # In the order of a vector's lanes, so that no row has to shuffle them again.
+        wide = T.alloc_local((TILE_COLUMNS // lanes,), V.INTS)
+        offsets = T.alloc_local((TILE_COLUMNS // lanes,), V.HALVES)
+        for vector in T.serial(vector_count):
+            wide[vector] = V.load(multipliers[vector * lanes], lanes)
+            offsets[vector] = V.low_halves(wide[vector])
+        factors = _Factors(
+            lambda _, offset: V.load(block_scales[offset], lanes),
+            lambda _, offset: wide[V.div(offset, lanes)],
+            lambda _, offset: offsets[V.div(offset, lanes)],
+        )
+        _write_elements(cast, operands, tile, 1, factors, is_narrow)
 
 
 @T.macro
-def _load_ahead(
-    operands: _Operands, tile: _Tile, row: V.Expr, source_block_row: V.Expr, offset: V.Expr, count: V.Expr
-) -> V.Expr:
-    """Load one vector, and prefetch its counterpart in the next tile."""
-    matrix.prefetch(operands.source, row + tile.next_down, tile.left + offset + tile.next_right)
-    return matrix.load(operands.source, row, source_block_row, tile.left + offset, count)
+def _narrow(cast: Cast, multipliers: V.Buffer, blocks: V.Expr) -> V.Expr:
+    """If all of a tile's multipliers suit `encode_bfloats`, replace them by its offsets, and say so."""
+    is_narrow = False
+    if cast.may_stay_narrow:
+        odd = T.alloc_local((1,), V.INTS)
+        odd[0] = V.splat(0)
+        for block, count in V.vectors(blocks):
+            odd[0] = odd[0] | V.if_less(
+                V.lane_indices(), count, scales.oddness(V.load(multipliers[block], V.lanes())), 0
+            )
+        is_narrow = V.keep(V.total(V.to_floats(odd[0]))) == 0
+        for vector in T.serial(T.if_then_else(is_narrow, V.ceil_div(blocks, V.lanes()), 0)):
+            offset = elements.bfloat_offset(V.load(multipliers[vector * V.lanes()], V.lanes()), cast.target.format)
+            V.store(multipliers[vector * V.lanes()], offset, V.lanes())
+    return is_narrow
 
 
 @T.macro
-def _encode(
-    cast: Cast, operands: _Operands, row: V.Expr, column: V.Expr, count: V.Expr, x: V.Expr, multiplier: V.Expr
+def _write_elements(
+    cast: Cast, operands: _Operands, tile: _Tile, down: V.Expr, factors: _Factors, is_narrow: V.Expr
 ) -> None:
-    element = cast.target.format
-    codes = elements.encode(x, V.from_bits(multiplier), element, cast.rounding, row * operands.columns + column)
-    matrix.store_codes(operands.data, element, row, column, codes, count, operands.stream)
+    """Read the tile again, and write its codes or its values."""
+    source, element = operands.source, cast.target.format
+    for i in T.serial(down):
+        for row in _rows_of(tile, i):
+            if is_narrow:
+                for offset, count in V.vectors(tile.columns):
+                    matrix.prefetch(source, row + tile.next_down, tile.left + offset + tile.next_right)
+                    x = V.load_bits(source.data[row, tile.left + offset], count)
+                    codes = elements.encode_bfloats(
+                        x, factors.offset(i, offset), element, cast.rounding, cast.has_given_scales
+                    )
+                    matrix.store_codes(operands.data, element, row, tile.left + offset, codes, count, operands.stream)
+            else:
+                source_block_row = _source_block_row(operands, row)
+                for offset, count in V.vectors(tile.columns):
+                    column = tile.left + offset
+                    matrix.prefetch(source, row + tile.next_down, column + tile.next_right)
+                    x = matrix.load(source, row, source_block_row, column, count)
+                    multiplier = V.from_bits(factors.multiplier(i, offset))
+                    if cast.writes == "codes":
+                        codes = elements.encode(x, multiplier, element, cast.rounding, row * operands.columns + column)
+                        matrix.store_codes(operands.data, element, row, column, codes, count, operands.stream)
+                    else:
+                        value = elements.round_to_format(x * multiplier, element) * V.from_bits(
+                            factors.scale(i, offset)
+                        )
+                        V.store_mostly_exact(source.data[row, column], value, count)
 
 
 def _rows_of(tile: _Tile, i: V.Expr) -> V.Expr:

@@ -37,7 +37,8 @@ def from_maxima(peak: V.Expr, element: Format, scaling: Scaling, bound: V.Expr) 
             quotient = V.bits(V.from_bits(peak) / V.splat(bound))
             smallest = _TWO_TO_MINUS_127 + 1 if scaling == "mx_ceil" else _SMALLEST_NORMAL
             scale = V.if_less(quotient, smallest, 0, _round_up(quotient))
-        multiplier = _invert_power(scale)
+        # Any multiplier will do for a block of zeros, and 1 keeps its tile on the faster encoder.
+        multiplier = V.if_equal(peak, 0, V.float_bits(1.0), _invert_power(scale))
     return V.if_less(peak, EXPONENT, scale, NAN), V.if_less(peak, EXPONENT, multiplier, NAN)
 
 
@@ -50,6 +51,12 @@ def multipliers_of(scale: V.Expr, scaling: Scaling) -> V.Expr:
         power = scale & EXPONENT
         multiplier = V.if_less(power, EXPONENT, _invert_power(power), NAN)
     return multiplier
+
+
+def oddness(multiplier: V.Expr) -> V.Expr:
+    """Return a value that is zero in the lanes that hold a power of two from 2^-95 to 2^95, and positive elsewhere."""
+    moderate = V.minimum(V.maximum(multiplier & EXPONENT, (127 - 95) << 23), (127 + 95) << 23)
+    return V.if_equal(multiplier, moderate, 0, 1)
 
 
 def _round_up(bits: V.Expr) -> V.Expr:
@@ -106,12 +113,22 @@ def write_run(
     i: V.Expr,
     first: V.Expr,
     count: V.Expr,
-    scale_of: Callable[[V.Expr], V.Expr],
+    values: V.Buffer,
+    start: V.Expr,
     ends_packing: V.Expr,
 ) -> None:
-    """Store `scale_of(k)` for blocks `(i, first + k)`, and the padding if they are the last along the packed axis."""
-    for k in T.serial(count):
-        write(sf, encoding, i, first + k, scale_of(k))
+    """Store `values[start + k]` for blocks `(i, first + k)`, and the padding if they end the packed axis."""
+    whole = 0
+    if encoding.packing == 1 or encoding.width != 1:  # then neighbours are adjacent in row-major storage
+        whole = V.keep(T.if_then_else(sf.strides[1] == 1, V.div(count, V.lanes()), 0))
+        for vector in T.serial(whole):
+            scale, j = V.load(values[start + vector * V.lanes()], V.lanes()), first + vector * V.lanes()
+            if encoding.packing == 1:
+                V.store(sf[i, j], V.from_bits(scale), V.lanes())
+            else:
+                V.store_bytes(*_place(sf, encoding, i, j), V.high_halves(scale) >> V.halves(7), V.lanes())
+    for k in T.serial(whole * V.lanes(), count):
+        write(sf, encoding, i, first + k, values[start + k])
     if encoding.packing > 1 and encoding.width == 1:
         for spare, k in T.grid(T.if_then_else(ends_packing, padded(encoding, i + 1) - i - 1, 0), count):
             write(sf, encoding, i + 1 + spare, first + k, T.int32(0))
@@ -133,6 +150,13 @@ def read_columns(sf: V.Buffer, encoding: Encoding, i: V.Expr, column: V.Expr, co
     return scale
 
 
+def spread_halves(of_block: Callable[[V.Expr], V.Expr], width: int, column: V.Expr, blocks: V.Expr) -> V.Expr:
+    """Return the low halves of what `spread` gives at a multiple of the vector's length."""
+    if width % V.lanes() == 0:
+        return V.halves(of_block(0 if width == WHOLE_ROW else V.div(column, width)))
+    return V.low_halves(spread(of_block, width, column, blocks, True))
+
+
 @T.macro
 def spread(of_block: Callable[[V.Expr], V.Expr], width: int, column: V.Expr, blocks: V.Expr, aligned: bool) -> V.Expr:
     """Return, in each lane of the vector at `column`, the integer `of_block(j)` of the block that the lane is in.
@@ -145,12 +169,12 @@ def spread(of_block: Callable[[V.Expr], V.Expr], width: int, column: V.Expr, blo
     elif aligned and width % lanes == 0:
         result = V.splat(of_block(V.div(column, width)))
     elif width >= lanes or (aligned and 2 * width == lanes):
-        j = V.div(column, width)
+        j = V.keep(V.div(column, width))
         inside = T.min((j + 1) * width - column, lanes)
-        result = V.if_less(V.lane_indices(), inside, of_block(j), of_block(T.min(j + 1, blocks - 1)))
+        result = V.if_less(V.lane_indices(), inside, of_block(j), of_block(V.keep(T.min(j + 1, blocks - 1))))
     else:
         gathered = T.alloc_local((lanes,), "int32")
         for lane in T.serial(lanes):
-            gathered[lane] = of_block(T.min(V.div(column + lane, width), blocks - 1))
+            gathered[lane] = of_block(V.keep(T.min(V.div(column + lane, width), blocks - 1)))
         result = V.load(gathered[0], lanes)
     return result

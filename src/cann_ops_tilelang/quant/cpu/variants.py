@@ -44,3 +44,9 @@ class Cast(NamedTuple):
     @property
     def has_given_scales(self) -> bool:
         return self.scaling in ("given", "given_exponent")
+
+    @property
+    def may_stay_narrow(self) -> bool:
+        """Whether codes can come straight from the bits of bf16 values, in tiles whose scales are moderate."""
+        is_bfloat = self.source == torch.bfloat16 and self.writes == "codes"
+        return is_bfloat and self.scaling != "exact" and self.rounding in ("rint", "round")

@@ -57,13 +57,18 @@ TL_INLINE Ints load(const int16_t* address, int64_t count) {
   const reg::Int pairs = read<reg::Int>(address, 2 * count);
   return {pairs, pairs >> 16};
 }
-TL_INLINE Ints load(const uint8_t* address, int64_t count) {
-  const reg::Int pairs = reg::widen(read<reg::Shorts>(address, count));
-  return {pairs, pairs >> 8};
-}
 TL_INLINE Ints load_nibbles(const uint8_t* address, int64_t count) {
   const reg::Int pairs = reg::widen(read<reg::Bytes>(address, (count + 1) / 2));
   return {pairs, pairs >> 4};
+}
+
+TL_INLINE Halves load_narrow_nibbles(const uint8_t* address, int64_t count) {
+  const reg::Int pairs = load_nibbles(address, count).even;
+  return (reg::Halves)(pairs | pairs << 12);
+}
+// Bytes repeat their top bit in the bits above them.
+TL_INLINE Halves load_bits(const uint8_t* address, int64_t count) {
+  return reg::widen_bytes(read<reg::Shorts>(address, count));
 }
 
 TL_INLINE void store(int32_t* address, Ints a, int64_t count, bool stream) {
@@ -83,6 +88,12 @@ TL_INLINE void store(BFloat* address, Floats a, int64_t count, bool stream) {
   write(address, (reg::Int)high_halves({round_to_bfloat(a.even), round_to_bfloat(a.odd)}).lanes, 2 * count, stream);
 }
 
+// The same, but faster where the values mostly fit a bf16 exactly. A NaN that does keeps its bits.
+TL_INLINE void store_mostly_exact(BFloat* address, Floats a, int64_t count, bool stream) {
+  if (reg::share_bits((reg::Int)a.even | (reg::Int)a.odd, 0xffff - reg::Int{})) return store(address, a, count, stream);
+  write(address, (reg::Int)a.odd | (reg::Int)((reg::Unsigned)a.even >> 16), 2 * count, stream);
+}
+
 TL_INLINE void store(Half* address, Floats a, int64_t count, bool stream) {
   const Ints raw = bits(a);
   write(address, reg::to_half((reg::Float)reg::zip_low(raw.even, raw.odd)), 2 * count, stream);
@@ -90,13 +101,14 @@ TL_INLINE void store(Half* address, Floats a, int64_t count, bool stream) {
         stream);
 }
 
-// These take the low bits of each lane.
+// Takes the low byte of each lane.
 TL_INLINE void store(uint8_t* address, Halves a, int64_t count, bool stream) {
   write(address, reg::low_bytes(a.lanes), count, stream);
 }
+// Every lane must be below 16.
 TL_INLINE void store_nibbles(uint8_t* address, Halves a, int64_t count, bool stream) {
   const reg::Int pairs = (reg::Int)a.lanes;
-  write(address, reg::low_bytes((pairs & 15) | (pairs >> 12 & ~15)), count / 2, stream);
+  write(address, reg::low_bytes(pairs | pairs >> 12), count / 2, stream);
 }
 
 // Moves the bits of one vector's elements.
@@ -110,6 +122,9 @@ TL_INLINE void copy(Element* target, const Element* source, int64_t count, bool 
 }
 
 TL_INLINE int32_t load_byte(const void* word, int64_t index) { return ((const uint8_t*)word)[index]; }
+TL_INLINE void store_bytes(void* word, int64_t index, Halves a, int64_t count) {
+  store((uint8_t*)word + index, a, count, false);
+}
 TL_INLINE void store_byte(void* word, int64_t index, int32_t value) { ((uint8_t*)word)[index] = value; }
 
 // Starts to fetch one vector's elements into the L2 cache. The address need not be valid.

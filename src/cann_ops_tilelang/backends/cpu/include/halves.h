@@ -18,14 +18,27 @@ TL_OPERATOR(+)
 TL_OPERATOR(-)
 TL_OPERATOR(&)
 TL_OPERATOR(|)
+TL_OPERATOR(<<)
+TL_OPERATOR(>>)
 #undef TL_OPERATOR
 
 TL_INLINE Halves shift_right_unsigned(Halves a, int count) {
   return (reg::Halves)((reg::UnsignedHalves)a.lanes >> count);
 }
+// Each lane by its own count, which is at most 7. A negative count gives zero.
+TL_INLINE Halves shift_left_or_clear(Halves a, Halves counts) {
+  return reg::shift_left_or_clear(a.lanes, counts.lanes);
+}
+
+// Entry `index & 7` of a table of eight.
+TL_INLINE Halves lookup(const int16_t* table, Halves index) { return reg::lookup(table, index.lanes); }
+
 TL_INLINE Halves minimum(Halves a, Halves b) { return a.lanes < b.lanes ? a.lanes : b.lanes; }
 TL_INLINE Halves maximum(Halves a, Halves b) { return a.lanes > b.lanes ? a.lanes : b.lanes; }
 TL_INLINE Halves if_less(Halves a, Halves b, Halves yes, Halves no) { return a.lanes < b.lanes ? yes.lanes : no.lanes; }
+TL_INLINE Halves if_equal(Halves a, Halves b, Halves yes, Halves no) {
+  return a.lanes == b.lanes ? yes.lanes : no.lanes;
+}
 
 TL_INLINE Halves low_halves(Ints a) { return (reg::Halves)reg::join_halves(a.even, a.odd << 16); }
 TL_INLINE Halves high_halves(Ints a) { return (reg::Halves)reg::join_halves(a.even >> 16, a.odd); }

@@ -13,11 +13,11 @@ TL_INLINE Register larger(Register a, Register b) {
 }
 
 template <class Register>
-TL_INLINE void raise_slot(void* slot, Register a) {
-  write(slot, (reg::Int)larger(read<Register>(slot, sizeof a), a), sizeof a, false);
+TL_INLINE void raise_slot(void* slot, Register a, bool is_first) {
+  write(slot, (reg::Int)(is_first ? a : larger(read<Register>(slot, sizeof a), a)), sizeof a, false);
 }
-TL_INLINE void raise_slot(int32_t* slot, Ints a) { raise_slot(slot, larger(a.even, a.odd)); }
-TL_INLINE void raise_slot(int16_t* slot, Halves a) { raise_slot(slot, a.lanes); }
+TL_INLINE void raise_slot(int32_t* slot, Ints a, bool is_first) { raise_slot(slot, larger(a.even, a.odd), is_first); }
+TL_INLINE void raise_slot(int16_t* slot, Halves a, bool is_first) { raise_slot(slot, a.lanes, is_first); }
 
 // One register for kSlots slots, of which each takes up reg::kLanes / kSlots neighbouring 32-bit lanes.
 template <class Register, int kSlots>

@@ -11,6 +11,7 @@ TL_INLINE Float max(Float a, Float b) { return _mm256_max_ps(a, b); }
 
 TL_INLINE Int widen(Shorts a) { return (Int)_mm256_cvtepu16_epi32((__m128i)a); }
 TL_INLINE Int widen(Bytes a) { return (Int)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128((int64_t)a)); }
+TL_INLINE Halves widen_bytes(Shorts a) { return (Halves)_mm256_cvtepi8_epi16((__m128i)a); }
 TL_INLINE Shorts low_bytes(Halves a) {
   const __m256i gathered = _mm256_shuffle_epi8((__m256i)a, _mm256_set1_epi64x(0x0e0c0a0806040200));
   return (Shorts)_mm256_castsi256_si128(_mm256_permute4x64_epi64(gathered, 0x08));
@@ -40,6 +41,19 @@ TL_INLINE Int lookup(const int32_t* table, Int index) {
   const __m256 high = _mm256_permutevar8x32_ps(_mm256_loadu_ps((const float*)table + 8), (__m256i)index);
   return (Int)_mm256_blendv_ps(low, high, (__m256)(index << 28));
 }
+
+TL_INLINE Halves lookup(const int16_t* table, Halves index) {
+  const __m256i entries = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i*)table));
+  return (Halves)_mm256_shuffle_epi8(
+      entries,
+      _mm256_add_epi16(_mm256_mullo_epi16((__m256i)(index & 7), _mm256_set1_epi16(0x0202)), _mm256_set1_epi16(0x0100)));
+}
+// AVX2 has no such shift, so this multiplies by a power of two. The shuffle gives zero for a negative index.
+TL_INLINE Halves shift_left_or_clear(Halves a, Halves counts) {
+  const __m256i index = _mm256_max_epi16((__m256i)counts, _mm256_set1_epi16(-1)) | _mm256_set1_epi16(INT16_MIN);
+  return a * (Halves)_mm256_shuffle_epi8(_mm256_set1_epi64x(0x8040201008040201), index);
+}
+TL_INLINE bool share_bits(Int a, Int b) { return !_mm256_testz_si256((__m256i)a, (__m256i)b); }
 
 TL_INLINE void stream(void* address, Int a) { _mm256_stream_si256((__m256i*)address, (__m256i)a); }
 TL_INLINE void stream(void* address, Shorts a) { _mm_stream_si128((__m128i*)address, (__m128i)a); }

@@ -11,6 +11,7 @@ TL_INLINE Float max(Float a, Float b) { return _mm512_max_ps(a, b); }
 
 TL_INLINE Int widen(Shorts a) { return (Int)_mm512_cvtepu16_epi32((__m256i)a); }
 TL_INLINE Int widen(Bytes a) { return (Int)_mm512_cvtepu8_epi32((__m128i)a); }
+TL_INLINE Halves widen_bytes(Shorts a) { return (Halves)_mm512_cvtepi8_epi16((__m256i)a); }
 TL_INLINE Shorts low_bytes(Halves a) { return (Shorts)_mm512_cvtepi16_epi8((__m512i)a); }
 TL_INLINE Bytes low_bytes(Int a) { return (Bytes)_mm512_cvtepi32_epi8((__m512i)a); }
 TL_INLINE Int join_halves(Int low, Int high) {
@@ -31,6 +32,15 @@ TL_INLINE Int zip_high(Int a, Int b) { return permute(a, b, (iota() >> 1) + (iot
 TL_INLINE Int lookup(const int32_t* table, Int index) {
   return (Int)_mm512_permutexvar_epi32((__m512i)index, _mm512_loadu_si512(table));
 }
+
+TL_INLINE Halves lookup(const int16_t* table, Halves index) {
+  return (Halves)_mm512_permutexvar_epi16((__m512i)index,
+                                          _mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i*)table)));
+}
+TL_INLINE Halves shift_left_or_clear(Halves a, Halves counts) {
+  return (Halves)_mm512_sllv_epi16((__m512i)a, (__m512i)counts);
+}
+TL_INLINE bool share_bits(Int a, Int b) { return _mm512_test_epi32_mask((__m512i)a, (__m512i)b); }
 
 TL_INLINE void stream(void* address, Int a) { _mm512_stream_si512((__m512i*)address, (__m512i)a); }
 TL_INLINE void stream(void* address, Shorts a) { _mm256_stream_si256((__m256i*)address, (__m256i)a); }

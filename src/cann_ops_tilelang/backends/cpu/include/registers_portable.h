@@ -12,6 +12,10 @@ TL_INLINE Float max(Float a, Float b) { return a > b ? a : b; }
 
 TL_INLINE Int widen(Shorts a) { return __builtin_convertvector(a, Int); }
 TL_INLINE Int widen(Bytes a) { return __builtin_convertvector(a, Int); }
+TL_INLINE Halves widen_bytes(Shorts a) {
+  typedef int8_t Signed __attribute__((vector_size(sizeof(Shorts))));
+  return __builtin_convertvector((Signed)a, Halves);
+}
 TL_INLINE Shorts low_bytes(Halves a) {
   typedef uint8_t Narrowed __attribute__((vector_size(sizeof(Shorts))));
   return (Shorts) __builtin_convertvector(a, Narrowed);
@@ -44,6 +48,17 @@ TL_INLINE Int zip_high(Int a, Int b) { return Int{a[2], b[2], a[3], b[3]}; }
 
 TL_INLINE Int lookup(const int32_t* table, Int index) {
   return Int{table[index[0] & 15], table[index[1] & 15], table[index[2] & 15], table[index[3] & 15]};
+}
+
+TL_INLINE Halves lookup(const int16_t* table, Halves index) {
+  Halves entries{};
+  for (int lane = 0; lane < 2 * kLanes; ++lane) entries[lane] = table[index[lane] & 7];
+  return entries;
+}
+TL_INLINE Halves shift_left_or_clear(Halves a, Halves counts) { return (a << (counts & 7)) & (counts >= 0); }
+TL_INLINE bool share_bits(Int a, Int b) {
+  const Int both = a & b;
+  return both[0] | both[1] | both[2] | both[3];
 }
 
 template <class Register>
