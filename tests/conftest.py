@@ -23,23 +23,28 @@ hypothesis.settings.load_profile("seeded")
 ISAS = ("avx512", "avx2", "portable")
 
 
-def _use_isa(name, monkeypatch):
-    if name not in [instructions.name for instructions in isa.supported()]:
-        pytest.skip(f"this processor does not run {name}")
-    monkeypatch.setenv("OPS_TILELANG_CPU_ISA", name)
+@pytest.fixture
+def use_isa(monkeypatch):
+    def use_isa(name):
+        if name not in [instructions.name for instructions in isa.supported()]:
+            pytest.skip(f"this processor does not run {name}")
+        monkeypatch.setenv("OPS_TILELANG_CPU_ISA", name)
+        assert isa.current().name == name
+
+    return use_isa
 
 
 @pytest.fixture(params=ISAS)
-def each_isa(request, monkeypatch):
-    _use_isa(request.param, monkeypatch)
+def each_isa(request, use_isa):
+    use_isa(request.param)
     return request.param
 
 
 @pytest.fixture(params=[*ISAS, *(for_backend(target) for target in targets.TARGETS if target != "cpu")])
-def encoder_device(request, monkeypatch):
+def encoder_device(request, use_isa):
     """Like `device`, with the CPU once for each instruction set."""
     if request.param in ISAS:
-        _use_isa(request.param, monkeypatch)
+        use_isa(request.param)
     with targets.running_on("cpu" if request.param in ISAS else request.param) as device:
         yield device
 

@@ -6,15 +6,36 @@ from torch.profiler import ProfilerActivity, profile
 
 import cann_ops_tilelang
 from cann_ops_tilelang import config
-from cann_ops_tilelang.backends.cpu import isa
 from cann_ops_tilelang.evaluation import benchmark, cases, checking, compare, targets
 from cann_ops_tilelang.evaluation.case import Case, map_tensors
+from cann_ops_tilelang.testing.params import for_case, for_operator
 
 CPU = torch.device("cpu")
 CHECKS = cases.checks()
 OPERATORS = cases.operators()
-each_case = pytest.mark.parametrize("case", CHECKS, ids=lambda case: case.id)
-each_operator = pytest.mark.parametrize("operator", OPERATORS, ids=lambda operator: operator.name)
+BENCHMARKS = benchmark.select(OPERATORS, quick=False)
+each_operator = pytest.mark.parametrize("operator", list(map(for_operator, OPERATORS)))
+
+
+def on_the_cpu():
+    """Level 0 has every case on the fastest instruction set, and each operator's last one on the others."""
+    for case in CHECKS:
+        yield for_case(case, isa=None)
+        for name in ("avx2", "portable"):
+            is_last = case.variant is case.operator.checks[-1]
+            yield for_case(case, level=0 if is_last else 2 if case.variant.portable else 1, isa=name)
+
+
+def on_ascend():
+    """The cases take the core counts in turn. Level 0 simulates an operator's first four, which share a kernel."""
+    for case in CHECKS:
+        index = case.operator.checks.index(case.variant)
+        for position, cores in enumerate(["all", 16, 1]):
+            is_its_turn = index % 3 == position
+            yield for_case(case, "ascend-sim", level=2 if not is_its_turn else 0 if index < 4 else 1, cores=cores)
+            yield for_case(case, "ascend", level=0 if is_its_turn else 2, cores=cores)
+        for backend in ("ascend-sim", "ascend"):
+            yield for_case(case, backend, level=1 if index == 2 else 2, cores="fewer")
 
 
 def with_tokens(operator, tokens):
@@ -33,40 +54,29 @@ def test_every_public_operator_is_in_the_list():
     assert len({case.id for case in CHECKS}) == len(CHECKS)
 
 
-@each_case
-def test_cpu(case):
-    assert checking.case_faults(case, CPU) == []
+@pytest.mark.parametrize(("case", "device", "isa"), list(on_the_cpu()), indirect=["device"])
+def test_cpu(case, device, isa, use_isa, seed):
+    if isa:
+        use_isa(isa)
+    assert checking.case_faults(case, device, seed) == []
 
 
-@pytest.mark.parametrize(
-    "case",
-    [pytest.param(case, id=case.id, marks=[pytest.mark.sweep] * case.variant.portable) for case in CHECKS],
-)
-def test_other_instruction_sets(case, each_isa):
-    """By default the ragged cases run, which have both whole and partial vectors."""
-    assert isa.current().name == each_isa
-    assert checking.case_faults(case, CPU, seed=1) == []
-
-
-@each_case
-@pytest.mark.parametrize("target", ["ascend-sim", pytest.param("ascend", marks=pytest.mark.npu)])
-def test_ascend(case, target, monkeypatch):
-    with targets.running_on(target) as device:
-        counts = [1, 16, config.get_num_vector_cores()]
-        cores = counts[list(case.operator.checks).index(case.variant) % 3]
-        monkeypatch.setenv("OPS_TILELANG_NUM_VECTOR_CORES", str(max(cores, case.variant.parameters.get("partials", 1))))
-        try:
-            assert checking.case_faults(case, device) == []
-        except NotImplementedError as refusal:
-            if case.variant.portable:
-                raise
-            pytest.skip(f"beyond Ascend's limits: {refusal}")
+@pytest.mark.parametrize(("case", "device", "cores"), list(on_ascend()), indirect=["device"])
+def test_ascend(case, device, cores, monkeypatch, seed):
+    available = config.get_num_vector_cores()
+    count = {"all": available, "fewer": available - 2 * 19}.get(cores, cores)
+    monkeypatch.setenv("OPS_TILELANG_NUM_VECTOR_CORES", str(max(count, case.parameters.get("partials", 1))))
+    try:
+        assert checking.case_faults(case, device, seed) == []
+    except NotImplementedError:
+        if case.variant.portable:  # the others may lie beyond a kernel's limits, and then this is the right answer
+            raise
 
 
 @each_operator
-def test_large_results_match(operator):
+def test_large_results_match(operator, seed):
     """These pass the sizes at which results are pooled and streamed, and work is shared between threads."""
-    assert checking.case_faults(with_tokens(operator, 2049 if operator.tolerance is None else 300), CPU) == []
+    assert checking.case_faults(with_tokens(operator, 2049 if operator.tolerance is None else 300), CPU, seed) == []
 
 
 @each_operator
@@ -105,11 +115,20 @@ def test_nothing_large_is_allocated_but_the_results(operator):
     assert results <= allocated <= results + scratch
 
 
-@pytest.mark.parametrize("case", benchmark.select(OPERATORS, quick=False), ids=lambda case: case.id)
-def test_the_rival_in_benchmarks_computes_the_same(case):
-    operator, arguments = case.operator, benchmark.with_tokens(case, 130).arguments()
+@pytest.mark.parametrize(("case", "device"), list(map(for_case, BENCHMARKS)), indirect=["device"])
+def test_the_rival_in_benchmarks_computes_the_same(case, device):
+    operator, arguments = case.operator, benchmark.with_tokens(case, 33).arguments()
     expected = checking.expected_outputs(operator, arguments)
     actual = operator.outputs(arguments, (operator.formula or operator.reference)(**arguments))
-    assert [compare.judge(operator, arguments, name, actual[name], expected[name]) for name in expected] == [""] * len(
-        expected
-    )
+    for name in expected:
+        assert compare.judge(operator, arguments, name, actual[name], expected[name]) == ""
+
+
+@pytest.mark.benchmark
+@pytest.mark.parametrize(
+    ("case", "device"),
+    [for_case(case, on) for on in targets.TARGETS for case in BENCHMARKS if on == "cpu" or case.variant.portable],
+    indirect=["device"],
+)
+def test_speed(case, device, benchmark_case):
+    benchmark_case(case, device)

@@ -71,10 +71,13 @@ def test_block_encoders(fmt, round_sf, encoder_device, assert_same):
 
 @each_dtype
 @pytest.mark.parametrize("fmt", ["e4m3", "e2m1"])
-def test_unscaled_values(fmt, dtype, each_isa, assert_same):
-    x, sf = every_value(dtype).view(-1, 128), torch.ones(4, 1)
-    actual = ops.per_block_cast_with_precomputed_sf(x, fmt, (128, 128), sf)
-    assert_same(actual, reference.per_block_cast_with_precomputed_sf(x, fmt, (128, 128), sf))
+def test_given_scales(fmt, dtype, each_isa, assert_same):
+    """Powers of two up to 2^±95 keep bf16 in 16-bit lanes. The other scales do not."""
+    x = every_value(dtype).view(-1, 128)
+    for scale in (1, 2.0**-95, 2.0**95, 2.0**-96, 2.0**96, 2.0**-126, 2.0**127, 3, -1):
+        sf = torch.full((4, 1), scale, dtype=torch.float32)
+        actual = ops.per_block_cast_with_precomputed_sf(x, fmt, (128, 128), sf)
+        assert_same(actual, reference.per_block_cast_with_precomputed_sf(x, fmt, (128, 128), sf))
 
 
 @each_dtype

@@ -3,6 +3,7 @@
 import builtins
 import json
 import math
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cann_ops_tilelang as ops
-from cann_ops_tilelang.evaluation import cases, checking
+from cann_ops_tilelang.evaluation import cases, checking, timing
 from cann_ops_tilelang.evaluation.cases.mx import TYPE_NUMBERS
 from cann_ops_tilelang.evaluation.cases.values import values
 from cann_ops_tilelang.evaluation.fences import Fences
@@ -131,3 +132,30 @@ def test_results_equal_torchaos(dst_type, mode, dtype):
     assert torch.equal(mxscale.flatten()[compared], their_scales.view(torch.uint8).flatten()[compared])
     ours, theirs = (codes.view(torch.uint8).view(len(compared), -1)[compared] for codes in (y, their_y))
     assert torch.equal(ours, theirs)
+
+
+@pytest.mark.benchmark
+@pytest.mark.parametrize("axis", [1, 0])
+@pytest.mark.parametrize("fmt", ["e4m3", "e2m1"])
+@pytest.mark.parametrize("name", ["dynamic_mx_quant", "dynamic_mx_dequant"])
+def test_speed_beside_torchao(name, fmt, axis, benchmark_record):
+    """torchao has only the last axis. For axis 0 it gets a transposed copy, which is made outside its time."""
+    mx = pytest.importorskip("torchao.prototype.mx_formats.mx_tensor")
+    dtype = {"e4m3": torch.float8_e4m3fn, "e2m1": torch.float4_e2m1fn_x2}[fmt]
+    x = values((4096, 7168), "bf16", "normal")
+    ours = partial(ops.dynamic_mx_quant, x, axis=axis, dst_type=dtype)
+    theirs = partial(mx.to_mx, x if axis == 1 else x.T.contiguous(), dtype, 32)
+    pair = ours()
+    if name == "dynamic_mx_dequant":
+        ours = partial(ops.dynamic_mx_dequant, *pair, axis=axis, src_type=dtype)
+        theirs = partial(mx.to_dtype, *reversed(theirs()), dtype, 32, torch.bfloat16)
+    copy = timing.copy_of(sum(tensor.nbytes for tensor in (x, *pair)), x.device)
+    seconds = timing.time_in_turns({"ours": ours, "theirs": theirs, "copy": copy}, timing.ROUNDS)
+    benchmark_record(
+        kernel=name,
+        operation="beside torchao",
+        params={"shape": tuple(x.shape), "fmt": fmt, "axis": axis},
+        time_us=seconds["ours"] * 1e6,
+        share_of_copy=seconds["copy"] / seconds["ours"],
+        extras={"speedup": round(seconds["theirs"] / seconds["ours"], 1)},
+    )

@@ -71,7 +71,7 @@ def bench(
             selected = benchmark.for_simulator(selected)
         machine = info.describe(backend.value)
         for case in common.in_progress(selected, lambda case: case.id, log=True):
-            may_refuse = weights is not None and backend != common.Backend.CPU
+            may_refuse = backend != common.Backend.CPU and (weights is not None or not case.variant.portable)
             verdict.add(case.id, partial(measure, case, device), may_refuse)
 
     means = benchmark.geometric_means(timings)

@@ -15,7 +15,7 @@ from safetensors import SafetensorError, safe_open
 from cann_ops_tilelang.backends.simulation import simulate
 from cann_ops_tilelang.evaluation import checking
 from cann_ops_tilelang.evaluation.case import DTYPES, Arguments, Case, NamedMatrix, Operator, map_tensors, tensors
-from cann_ops_tilelang.evaluation.timing import time_in_turns
+from cann_ops_tilelang.evaluation.timing import copy_of, time_in_turns
 
 _MODEL_TOKENS = 2048
 _SIMULATED_TOKENS = 256
@@ -88,10 +88,9 @@ def time_case(case: Case, device: torch.device, rounds: int, compiled: bool) -> 
     operator = case.operator
     arguments, size = _checked_arguments(case, device)
     formula = operator.formula or operator.reference
-    source = torch.ones(max(size // 8, 1), device=device)
     calls: dict[str, Callable[[], object]] = {
         "seconds": partial(operator.function, **arguments),
-        "copy_seconds": partial(torch.zeros_like(source).copy_, source),
+        "copy_seconds": copy_of(size, device),
         "eager_seconds": partial(formula, **arguments),
     }
     if compiled:

@@ -3,9 +3,18 @@
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from functools import partial
+
+import torch
 
 ROUNDS = 7
 _TURN_SECONDS = 0.03
+
+
+def copy_of(num_bytes: int, device: torch.device) -> Callable[[], object]:
+    """Return the yardstick for a call that moves `num_bytes`: a copy between two warm buffers of half as many."""
+    source = torch.ones(max(num_bytes // 8, 1), dtype=torch.float32, device=device)
+    return partial(torch.zeros_like(source).copy_, source)
 
 
 def time_in_turns(

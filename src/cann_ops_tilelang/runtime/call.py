@@ -54,7 +54,10 @@ class Call:
 
     def launch(self, launcher: str, *arguments: Any) -> None:
         """Run the function of this name in the family's package for this back end, such as `engram.cpu`."""
-        getattr(self.kernels, launcher)(self, *arguments)
+        function = getattr(self.kernels, launcher, None)
+        if function is None:
+            raise NotImplementedError(f"{self.kernels.__name__} has no kernel for {launcher}")
+        function(self, *arguments)
 
 
 class FakeCall(Call):
