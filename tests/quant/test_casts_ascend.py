@@ -188,7 +188,7 @@ def test_kernels_lower_within_ub(cast, target):
     checks.assert_lowers_within_ub(target, "quant.ascend.quantizing", "quantize", cast)
 
 
-# The settings below are all combinations that TileKernels takes on Ascend, where its blocks have sides of 1 and 32.
+# On Ascend the blocks of TileKernels have sides of 1 and 32 only.
 TOKENS, WIDTHS = 384, (4096, 7168)
 DTYPES, FORMATS, SCALES = ("bf16", "fp32"), ("e4m3", "e2m1"), ("round", "exact", "packed-col")
 
