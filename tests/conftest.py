@@ -20,7 +20,15 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 
-ISAS = ("avx512", "avx2", "portable")
+OTHER_ISAS = ("avx2", "portable")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_itemcollected(item):
+    """The tests of Ascend's own files are the simulator's, unless they say otherwise."""
+    is_ascends = item.path.parent.name == "ascend" or item.path.stem.endswith("_ascend")
+    if is_ascends and not (item.get_closest_marker("backend") or item.get_closest_marker("npu")):
+        item.add_marker(pytest.mark.backend("ascend-sim"))
 
 
 @pytest.fixture
@@ -34,18 +42,24 @@ def use_isa(monkeypatch):
     return use_isa
 
 
-@pytest.fixture(params=ISAS)
+@pytest.fixture(params=["cpu", *OTHER_ISAS])
 def each_isa(request, use_isa):
-    use_isa(request.param)
-    return request.param
-
-
-@pytest.fixture(params=[*ISAS, *(for_backend(target) for target in targets.TARGETS if target != "cpu")])
-def encoder_device(request, use_isa):
-    """Like `device`, with the CPU once for each instruction set."""
-    if request.param in ISAS:
+    """Runs the test with the fastest instruction set, and with each of the others."""
+    if request.param != "cpu":
         use_isa(request.param)
-    with targets.running_on("cpu" if request.param in ISAS else request.param) as device:
+
+
+@pytest.fixture(
+    params=[
+        *map(for_backend, targets.TARGETS),
+        *(pytest.param(name, marks=pytest.mark.level(1)) for name in OTHER_ISAS),
+    ]
+)
+def encoder_device(request, use_isa):
+    """Like `device`, and from level 1 up with the CPU's other instruction sets."""
+    if request.param in OTHER_ISAS:
+        use_isa(request.param)
+    with targets.running_on("cpu" if request.param in OTHER_ISAS else request.param) as device:
         yield device
 
 

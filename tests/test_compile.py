@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch._inductor.config
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -18,8 +19,8 @@ each_operator = pytest.mark.parametrize("operator", list(map(for_operator, cases
 @pytest.fixture(autouse=True)
 def _fresh_dynamo():
     torch.compiler.reset()
-    # Inductor's disk cache would keep a graph from before a change to a fake.
-    with torch.compiler.config.patch(force_disable_caches=True):
+    # Inductor's cache of graphs would keep one from before a change to a fake.
+    with torch._inductor.config.patch(fx_graph_cache=False), torch._functorch.config.patch(enable_autograd_cache=False):
         yield
 
 
@@ -150,6 +151,7 @@ def test_a_graph_follows_the_clamp_and_is_reused(dynamic):
     assert graphs[0] < graphs[1] == graphs[3]
 
 
+@pytest.mark.backend("ascend-sim")
 def test_a_graph_follows_the_core_count_and_is_reused(monkeypatch):
     x, weight = torch.randn(40, 4, 128).bfloat16(), torch.randn(4, 128)
     kv = torch.randn(40, 640).bfloat16()

@@ -1,5 +1,7 @@
 """Every 16-bit value through each encoder, and every code and scale through each decoder."""
 
+import functools
+
 import pytest
 import torch
 
@@ -8,6 +10,7 @@ from cann_ops_tilelang.evaluation.cases.mx import TYPE_NUMBERS
 from cann_ops_tilelang.quant import reference
 from cann_ops_tilelang.quant.formats import E4M3, E5M2
 
+pytestmark = pytest.mark.level(1, backend="ascend-sim")
 each_dtype = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
 
 
@@ -15,14 +18,15 @@ def every_value(dtype):
     return torch.arange(2**16).to(torch.int16).view(dtype)
 
 
+@functools.cache
 def blocks_of_every_value(dtype):
     """Return rows of 32 in which each value is the maximum once, and an element under maxima of many sizes.
 
     An element's code depends on its mantissa and on how far its exponent is below the maximum's, so each value meets
     the distances at which it is at the top of a format, and at each format's subnormals and underflow.
     """
-    values = every_value(dtype)
-    rows = [(values.float()[:, None] * torch.rand(2**16, 32).mul(2).sub(1)).to(dtype)]
+    values, generator = every_value(dtype), torch.Generator().manual_seed(0)
+    rows = [(values.float()[:, None] * torch.rand(2**16, 32, generator=generator).mul(2).sub(1)).to(dtype)]
     rows[0][torch.arange(2**16), torch.arange(2**16) % 32] = values
     runs = values.view(-1, 16)
     for distance in (0, 1, 2, 3, 4, 5, 15, 16, 17, 18, 19, 30, 31, 32, 33):
@@ -83,7 +87,7 @@ def test_given_scales(fmt, dtype, each_isa, assert_same):
 @each_dtype
 @pytest.mark.parametrize("fmt", ["e4m3", "e2m1"])
 def test_round_trips(fmt, dtype, device, assert_same):
-    x = blocks_of_every_value(dtype).view(-1, 2048)
+    x = blocks_of_every_value(dtype).view(-1, 2048).clone()
     actual = x.to(device, copy=True)
     ops.per_token_cast_and_cast_back(actual, fmt, 32)
     reference.per_token_cast_and_cast_back(x, fmt, 32)
