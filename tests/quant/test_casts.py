@@ -135,6 +135,13 @@ def test_the_clamp_applies_from_the_next_cast(device):
         assert ops.per_token_cast(x, "e4m3", 128, round_sf=True)[1].unique().item() == clamp / 448
 
 
+@pytest.mark.parametrize(("clamp", "scale"), [(1e-40, 2.0**-126), (1e300, 2.0**120)])
+def test_an_extreme_clamp_still_gives_a_normal_scale(clamp, scale, device):
+    config.set_amax_clamp_for_quant("e4m3", clamp)
+    data, sf = ops.per_token_cast(row(2.0**-124).bfloat16().to(device), "e4m3", 128, round_sf=True)
+    assert (data[0, 0].item(), sf.item()) == (4 if clamp < 1 else 0, scale)
+
+
 @pytest.mark.parametrize(("fmt", "value", "neighbours"), [("e4m3", 16.5, (16, 18)), ("e2m1", -2.25, (-2, -3))])
 def test_stochastic_rounding_is_unbiased(fmt, value, neighbours):
     x = torch.full((512, 128), value)

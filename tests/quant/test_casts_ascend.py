@@ -8,7 +8,7 @@ import torch
 
 from cann_ops_tilelang import config, quant, simulate
 from cann_ops_tilelang.evaluation import compare
-from cann_ops_tilelang.evaluation.cases.mx import TYPE_NUMBERS
+from cann_ops_tilelang.evaluation.cases.quant.mx import TYPE_NUMBERS
 from cann_ops_tilelang.quant import reference
 from cann_ops_tilelang.quant.ascend import tiling
 from cann_ops_tilelang.quant.ascend.storage import Storage

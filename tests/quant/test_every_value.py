@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import cann_ops_tilelang as ops
-from cann_ops_tilelang.evaluation.cases.mx import TYPE_NUMBERS
+from cann_ops_tilelang.evaluation.cases.quant.mx import TYPE_NUMBERS
 from cann_ops_tilelang.quant import reference
 from cann_ops_tilelang.quant.formats import E4M3, E5M2
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import cann_ops_tilelang as ops
 from cann_ops_tilelang.evaluation import cases, checking, timing
-from cann_ops_tilelang.evaluation.cases.mx import TYPE_NUMBERS
+from cann_ops_tilelang.evaluation.cases.quant.mx import TYPE_NUMBERS
 from cann_ops_tilelang.evaluation.cases.values import values
 from cann_ops_tilelang.evaluation.fences import Fences
 from cann_ops_tilelang.quant import reference

@@ -5,16 +5,22 @@ from torch import Tensor
 
 from cann_ops_tilelang import config
 from cann_ops_tilelang.quant import layout
-from cann_ops_tilelang.quant.formats import Format, Recipe
+from cann_ops_tilelang.quant.formats import E2M1, E4M3, Format, Recipe
 from cann_ops_tilelang.quant.types import Quantized, QuantTensor
 from cann_ops_tilelang.runtime import Call, check
 
 Source = Tensor | Quantized
 
+_LOWEST_CLAMPS = {element.name: element.largest * 2.0**-126 for element in (E4M3, E2M1)}
+_HIGHEST_CLAMP = torch.finfo(torch.float32).max
+
 
 def clamp_for(fmt: str) -> float:
-    """Return the configured clamp, for a public function to pass on. A bad `fmt` is left to the operator's checks."""
-    return config.get_amax_clamp_for_quant(fmt) if fmt in ("e4m3", "e2m1") else 0.0
+    """Return the clamp in force, for a public function to pass on. A bad `fmt` is left to the operator's checks."""
+    if fmt not in ("e4m3", "e2m1"):
+        return 0.0
+    # A lower one would allow a subnormal scale and an infinite multiplier; a higher one is no fp32 number.
+    return min(max(config.get_amax_clamp_for_quant(fmt), _LOWEST_CLAMPS[fmt]), _HIGHEST_CLAMP)
 
 
 def recipe(round_sf: bool, clamp: float, stochastic: bool = False) -> Recipe:

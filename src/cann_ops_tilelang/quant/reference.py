@@ -11,8 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cann_ops_tilelang import config
-from cann_ops_tilelang.quant import layout, mx_arguments
+from cann_ops_tilelang.quant import blockwise, layout, mx_arguments
 from cann_ops_tilelang.quant.cast_back import OUTPUT_DTYPES
 from cann_ops_tilelang.quant.formats import E2M1, E4M3, E5M2, Format, Rounding
 from cann_ops_tilelang.quant.types import QuantTensor
@@ -29,7 +28,7 @@ def per_block_cast(
 ) -> QuantTensor:
     """See `cann_ops_tilelang.per_block_cast`."""
     element = layout.element_format(fmt)
-    amax = _block_maxima(x.float().abs(), block_size).clamp_min(config.get_amax_clamp_for_quant(fmt))
+    amax = _block_maxima(x.float().abs(), block_size).clamp_min(blockwise.clamp_for(fmt))
     largest = torch.full_like(amax, element.largest)  # PyTorch may divide by a scalar through its reciprocal
     if round_sf:
         sf = torch.exp2(_ceil_log2(amax.double() / element.largest)).float()

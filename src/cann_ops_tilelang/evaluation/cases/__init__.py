@@ -4,9 +4,9 @@ import functools
 from collections.abc import Iterable
 
 from cann_ops_tilelang.evaluation.case import Case, Operator
-from cann_ops_tilelang.evaluation.cases import casts, engram, mhc, mx
+from cann_ops_tilelang.evaluation.cases import engram, mhc, quant
 
-OPERATORS = {operator.name: operator for family in (engram, mhc, casts, mx) for operator in family.OPERATORS}
+OPERATORS = {operator.name: operator for family in (engram, mhc, quant) for operator in family.OPERATORS}
 
 
 def operators(names: Iterable[str] = ()) -> list[Operator]:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from cann_ops_tilelang.backends import ascend
 from cann_ops_tilelang.quant.ascend import tiling
-from cann_ops_tilelang.quant.ascend.storage import LONGEST_SIDE, Storage, _in_rows, operands
+from cann_ops_tilelang.quant.ascend.storage import LONGEST_SIDE, Storage, in_rows, operands
 from cann_ops_tilelang.quant.formats import Format, Recipe
 from cann_ops_tilelang.quant.types import Quantized
 from cann_ops_tilelang.runtime import Call
@@ -33,7 +33,7 @@ def compute_scales(call: Call, x: Tensor, sf: Tensor, element: Format, block: tu
 def round_trip(call: Call, x: Tensor, element: Format, group: int, how: Recipe) -> None:
     if max(x.shape) > LONGEST_SIDE:
         raise NotImplementedError(f"Ascend takes at most {LONGEST_SIDE} values along a side, got {tuple(x.shape)}")
-    _cast(call, x, _in_rows(x), None, Storage(element, (1, group), 1, False), x.shape[0], how, "values")
+    _cast(call, x, in_rows(x), None, Storage(element, (1, group), 1, False), x.shape[0], how, "values")
 
 
 def _cast(
@@ -49,7 +49,7 @@ def _cast(
     rows, columns = source.shape
     kind: torch.dtype | Storage
     if isinstance(source, Tensor):
-        x, x_sf, kind = _in_rows(source), None, source.dtype
+        x, x_sf, kind = in_rows(source), None, source.dtype
     else:
         x, x_sf, kind = operands(source)
     rule, *limits = _rule(target.format, how)
@@ -73,8 +73,7 @@ def _rule(element: Format, how: Recipe) -> tuple[tiling.Rule, int, int, int]:
     shift = _bits(1.0) - _bits(bound) + _MANTISSA
     normal = _bits(bound * 2.0**-126)
     if has_clamp:
-        # A lower clamp would allow a subnormal scale, which division flushes, and an infinite multiplier.
-        return "exact" if how.scaling == "exact" else "power", max(_bits(how.bound), normal), 0, shift
+        return "exact" if how.scaling == "exact" else "power", _bits(how.bound), 0, shift
     if how.scaling == "mx_ceil":
         # A subnormal quotient is coarser: the number just above `bound * 2^-127` still gives 2^-127.
         return "power", 0, _bits(bound * 2.0**-127) + 2, shift
@@ -84,4 +83,4 @@ def _rule(element: Format, how: Recipe) -> tuple[tiling.Rule, int, int, int]:
 
 def _bits(value: float) -> int:
     """Return the bits of the fp32 number nearest to a positive `value`."""
-    return int.from_bytes(struct.pack("<f", min(value, torch.finfo(torch.float32).max)), "little")
+    return int.from_bytes(struct.pack("<f", value), "little")

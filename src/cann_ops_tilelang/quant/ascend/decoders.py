@@ -22,6 +22,7 @@ from dataclasses import dataclass
 
 import tilelang.ascend.language as T
 
+from cann_ops_tilelang.backends.ascend.vector import computed_once
 from cann_ops_tilelang.quant.ascend.storage import Storage
 from cann_ops_tilelang.quant.ascend.windows import (
     COLUMNS,
@@ -32,7 +33,6 @@ from cann_ops_tilelang.quant.ascend.windows import (
     Window,
     declare_rows,
     divide,
-    keep,
     lane_numbers,
 )
 from cann_ops_tilelang.quant.formats import E1M2, E2M1, E4M3
@@ -106,18 +106,13 @@ def declare(storage: Storage, data: str = "data", sf: str = "sf") -> tuple[Buffe
     return declare_rows(data, "uint8"), Window(storage, (1, 1)).declare(sf)
 
 
-def is_exact_in_bf16(storage: Storage) -> bool:
-    """Tell whether codes convert to bf16 in one instruction, and every scale is a bf16 number too."""
-    return storage.format == E2M1 and storage.packing > 1
-
-
 @T.macro
 def allocate(storage: Storage, tile: tuple[int, int], dtype: str = "float32", span: int = 0) -> Reader:
     """Allocate the buffers for tiles of this size.
 
     Args:
         tile: Its rows divide a block's or are a multiple of them. Its columns are a multiple of `STEP`.
-        dtype: That of `scales_ub`: `"float32"`, or `"bfloat16"` if `is_exact_in_bf16`.
+        dtype: That of `scales_ub`: `"float32"`, or `"bfloat16"` if the storage `is_exact_in_bf16`.
         span: A divisor of the block's width, for a kernel that reads `scales_ub` itself and not with `load_scales`.
     """
     window = Window(storage, tile)
@@ -134,9 +129,12 @@ def locate(reader: Reader, index: Expr, period: Expr, columns: Expr) -> Tile:
     """Return a tile by its number, in row-major order, in a stack of matrices of `period` rows."""
     tile_rows, tile_columns = reader.window.tile
     down, across = T.ceildiv(period, tile_rows), T.ceildiv(columns, tile_columns)
-    band = keep(T.truncdiv(index, across))
-    batch = keep(T.truncdiv(band, down))
-    top, left = keep((band - batch * down) * tile_rows), keep(T.truncmod(index, across) * tile_columns)
+    band = computed_once(T.truncdiv(index, across))
+    batch = computed_once(T.truncdiv(band, down))
+    top, left = (
+        computed_once((band - batch * down) * tile_rows),
+        computed_once(T.truncmod(index, across) * tile_columns),
+    )
     per_word = reader.window.per_word(ROWS)
     padded_blocks = ((period - 1) // reader.storage.block[ROWS] // per_word + 1) * per_word
     # The minima stay formulas: from their bounds TileLang knows that addresses in UB fit 32 bits.

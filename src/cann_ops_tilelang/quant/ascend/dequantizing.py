@@ -28,7 +28,7 @@ def dequantize(storage: Storage, dtype: torch.dtype) -> V.PrimFunc:
     data_type, sf_type = decoders.declare(storage)
     result_dtype = V.element(dtype)
     tile_rows, tile_columns = _tile(storage)
-    in_bf16 = dtype == torch.bfloat16 and decoders.is_exact_in_bf16(storage)
+    in_bf16 = dtype == torch.bfloat16 and storage.is_exact_in_bf16
 
     @T.prim_func
     def dequantize(

@@ -11,7 +11,17 @@ import tilelang.ascend.language as T
 from cann_ops_tilelang.quant.ascend import decoders
 from cann_ops_tilelang.quant.ascend.decoders import EXPONENT, LANES, Reader, Tile
 from cann_ops_tilelang.quant.ascend.storage import Storage
-from cann_ops_tilelang.quant.ascend.windows import COLUMNS, ROWS, Buffer, Expr, Register, Window, divide, lane_numbers
+from cann_ops_tilelang.quant.ascend.windows import (
+    COLUMNS,
+    ROWS,
+    Buffer,
+    Expr,
+    Register,
+    Window,
+    divide,
+    lane_numbers,
+    scatter_scales,
+)
 
 S = T.simd
 
@@ -106,7 +116,7 @@ def _rescale(reader: Reader, tile: Tile, window: Window, sf_ub: Buffer, levels_u
         peak = S.vmax(peak, highest)
         out_scale = S.vmaxs(S.vadds(_largest_within(highest, lanes, within), -(_HEADROOM << 23)), 0)
         place = S.vadds(offsets, T.uint32(window.offset(ROWS, band * (band_rows // block_rows))))
-        _scatter(window, sf_ub, S.vsel(out_scale, zero, is_inside), place, is_first)
+        scatter_scales(window, sf_ub, S.vsel(out_scale, zero, is_inside), place, is_first)
 
         base = S.vadds(out_scale, -(_DEPTH << 23))
         # An exponent of 0 means a scale of zero, in the input and in the output.
@@ -134,16 +144,6 @@ def _largest_within(values: Register, lanes: Register, bits: int) -> Register:
     else:
         largest = values
     return largest
-
-
-@T.macro
-def _scatter(window: Window, sf_ub: Buffer, scales: Register, offsets: Register, mask: Register) -> None:
-    if window.storage.packing == 1:
-        S.vscatter(T.reinterpret(scales, "float32x64"), window.whole(sf_ub, "w"), offsets, mask)
-    else:
-        # Bytes are scattered from 16-bit lanes, and the mask selects only the lower of two.
-        exponents = T.reinterpret(S.vshrs(scales, 23), "uint8x256")
-        S.vscatter(exponents, window.whole(sf_ub, "w"), T.reinterpret(offsets, "uint16x128"), mask)
 
 
 @T.macro

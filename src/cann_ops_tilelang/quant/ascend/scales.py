@@ -11,10 +11,19 @@ import tilelang.ascend.language as T
 from cann_ops_tilelang.backends.ascend.vector import LANES
 from cann_ops_tilelang.quant.ascend import peaks
 from cann_ops_tilelang.quant.ascend.decoders import EXPONENT, Tile, scale_region
-from cann_ops_tilelang.quant.ascend.lossless import _scatter
 from cann_ops_tilelang.quant.ascend.sources import Step
 from cann_ops_tilelang.quant.ascend.tiling import STAGES, STEP, Cast
-from cann_ops_tilelang.quant.ascend.windows import COLUMNS, ROWS, Buffer, Expr, Register, Window, divide, lane_numbers
+from cann_ops_tilelang.quant.ascend.windows import (
+    COLUMNS,
+    ROWS,
+    Buffer,
+    Expr,
+    Register,
+    Window,
+    divide,
+    lane_numbers,
+    scatter_scales,
+)
 
 S = T.simd
 
@@ -122,10 +131,10 @@ def derive(tables: Tables, tile: Tile, limits: Limits) -> None:
                 else:
                     offsets = S.vadds(top_offsets, T.uint32(window.offset(ROWS, i)))
                     if cast.target.packing == 1:
-                        _scatter(window, tables.sf_ub, scale, offsets, inside)
+                        scatter_scales(window, tables.sf_ub, scale, offsets, inside)
                     else:  # the bytes of a word that have no block are zero
                         in_words = S.vcmps(lane_rows, T.uint32(padded_down - i), has_word, "lt")
-                        _scatter(window, tables.sf_ub, S.vsel(scale, constants.zero, inside), offsets, in_words)
+                        scatter_scales(window, tables.sf_ub, S.vsel(scale, constants.zero, inside), offsets, in_words)
             if cast.writes != "scales":
                 _spread(cast, tables.multipliers_ub, multiplier, slots, inside)
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from cann_ops_tilelang.quant.formats import Format
+from cann_ops_tilelang.quant.formats import E2M1, Format
 from cann_ops_tilelang.quant.types import Quantized
 
 LONGEST_SIDE = 2**31 - 2**12
@@ -23,6 +23,11 @@ class Storage(NamedTuple):
     """Whether the kernel receives the scale tensor transposed."""
     mx: bool = False
 
+    @property
+    def is_exact_in_bf16(self) -> bool:
+        """Whether codes convert to bf16 in one instruction, and every scale is a bf16 number too."""
+        return self.format == E2M1 and self.packing > 1
+
 
 def operands(pair: Quantized) -> tuple[Tensor, Tensor, Storage]:
     """Return the codes and scales of a pair with adjacent columns, and all but fp32 scales as bytes.
@@ -38,13 +43,13 @@ def operands(pair: Quantized) -> tuple[Tensor, Tensor, Storage]:
         )
     # The test ignores stride(1) and the row count, so that one token takes the same kernel as many.
     column_major = sf.stride(0) == 1 and sf.shape[1] > 1
-    words = _in_rows(sf.T if column_major else sf)
+    words = in_rows(sf.T if column_major else sf)
     block = min(pair.block[0], LONGEST_SIDE), min(pair.block[1], LONGEST_SIDE)
     storage = Storage(pair.format, block, packing, column_major, pair.mx)
-    return _in_rows(pair.data.view(torch.uint8)), words if packing == 1 else words.view(torch.uint8), storage
+    return in_rows(pair.data.view(torch.uint8)), words if packing == 1 else words.view(torch.uint8), storage
 
 
-def _in_rows(matrix: Tensor) -> Tensor:
+def in_rows(matrix: Tensor) -> Tensor:
     """Return the matrix with strides `(pitch, 1)`, also along an axis of one element, and with disjoint rows."""
     rows, columns = matrix.shape
     if (columns > 1 and matrix.stride(1) != 1) or (rows > 1 and matrix.stride(0) < columns):

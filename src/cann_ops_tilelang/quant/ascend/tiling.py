@@ -8,7 +8,7 @@ import torch
 
 from cann_ops_tilelang.backends.ascend import VECTOR_BYTES
 from cann_ops_tilelang.quant.ascend.storage import Storage
-from cann_ops_tilelang.quant.formats import E1M2, E2M1, Rounding
+from cann_ops_tilelang.quant.formats import E1M2, Rounding
 
 Rule = Literal["exact", "power", "low_power", "given", "given_exponent"]
 """As `formats.Scaling`, but the rules that derive a power of two differ only in run-time numbers. A `low_power` may
@@ -66,9 +66,9 @@ class Cast(NamedTuple):
 
     @property
     def dtype(self) -> torch.dtype:
-        """The dtype in which values reach the registers. bf16 holds every e2m1 code under a packed scale."""
+        """The dtype in which values reach the registers."""
         if isinstance(self.source, Storage):
-            return torch.bfloat16 if self.source.format == E2M1 and self.source.packing > 1 else torch.float32
+            return torch.bfloat16 if self.source.is_exact_in_bf16 else torch.float32
         return self.source
 
     @property

@@ -89,10 +89,14 @@ def declare_rows(name: str, dtype: str) -> Buffer:
 
 
 @T.macro
-def keep(value: Expr) -> Expr:
-    """Compute an integer once. TileLang otherwise repeats its formula at every use, and lowers that slowly."""
-    kept = T.alloc_var("int32", init=value)
-    return kept
+def scatter_scales(window: Window, sf_ub: Buffer, scales: Register, offsets: Register, mask: Register) -> None:
+    """Store the bits of fp32 scales, or their exponent bytes, at offsets in the copy of a window."""
+    if window.storage.packing == 1:
+        S.vscatter(T.reinterpret(scales, "float32x64"), window.whole(sf_ub, "w"), offsets, mask)
+    else:
+        # Bytes are scattered from 16-bit lanes, and the mask selects only the lower of two.
+        exponents = T.reinterpret(S.vshrs(scales, 23), "uint8x256")
+        S.vscatter(exponents, window.whole(sf_ub, "w"), T.reinterpret(offsets, "uint16x128"), mask)
 
 
 def divide(lanes: Register, divisor: int) -> Register:
