@@ -39,7 +39,7 @@ def key(record: Record) -> str:
 
 def read(path: Path) -> dict[str, Record]:
     """Return a file's records by key, or none if there is no file. A line that is no record is a `ValueError`."""
-    records = {}
+    records: dict[str, Record] = {}
     for number, line in enumerate(path.read_bytes().splitlines() if path.exists() else [], 1):
         if line.strip():
             try:

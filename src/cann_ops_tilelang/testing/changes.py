@@ -21,8 +21,10 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     revision = config.option.changed_since
-    paths = None if revision is None else _changed_files(config.rootpath, revision)
-    config.stash[_TOUCHED] = {None} if paths is None else {family_in(path) for path in paths if path.suffix != ".md"}
+    touched: set[str | None] = {None}
+    if revision is not None:
+        touched = {family_in(path) for path in _changed_files(config.rootpath, revision) if path.suffix != ".md"}
+    config.stash[_TOUCHED] = touched
 
 
 def pytest_report_header(config: pytest.Config) -> list[str]:

@@ -105,8 +105,7 @@ class _Refresh:
         # With a file of raw lines, nothing is lost when the run is cut short.
         self.saves_early = self.option.npu_mem_output is None
         if self.saves_early:
-            config.add_cleanup(functools.partial(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM)))
-            signal.signal(signal.SIGTERM, self._save_and_end)
+            self.outer_handler = signal.signal(signal.SIGTERM, self._save_and_end)
         else:
             try:
                 self.option.npu_mem_output.touch()
@@ -131,6 +130,10 @@ class _Refresh:
 
     def pytest_sessionfinish(self) -> None:
         self._save()
+
+    def pytest_unconfigure(self) -> None:
+        if self.saves_early:
+            signal.signal(signal.SIGTERM, self.outer_handler)
 
     def _save(self) -> None:
         for (file, kind), peaks in list(self.unsaved.items()):

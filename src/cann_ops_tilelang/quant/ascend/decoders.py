@@ -131,10 +131,8 @@ def locate(reader: Reader, index: Expr, period: Expr, columns: Expr) -> Tile:
     down, across = T.ceildiv(period, tile_rows), T.ceildiv(columns, tile_columns)
     band = computed_once(T.truncdiv(index, across))
     batch = computed_once(T.truncdiv(band, down))
-    top, left = (
-        computed_once((band - batch * down) * tile_rows),
-        computed_once(T.truncmod(index, across) * tile_columns),
-    )
+    top = computed_once((band - batch * down) * tile_rows)
+    left = computed_once(T.truncmod(index, across) * tile_columns)
     per_word = reader.window.per_word(ROWS)
     padded_blocks = ((period - 1) // reader.storage.block[ROWS] // per_word + 1) * per_word
     # The minima stay formulas: from their bounds TileLang knows that addresses in UB fit 32 bits.
