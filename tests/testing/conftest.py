@@ -11,6 +11,9 @@ def project(pytester, monkeypatch):
     """A project that uses the harness. `write` adds a file, and `run` runs pytest on it."""
     for variable in ("OPS_TILELANG_TEST_LEVEL", "ASCEND_RT_VISIBLE_DEVICES", "PYTEST_XDIST_WORKER"):
         monkeypatch.delenv(variable, raising=False)
+    # A run in this process would take a module of our own tests for the project's file of the same path.
+    for module in [name for name in sys.modules if name.partition(".")[0] == "tests"]:
+        monkeypatch.delitem(sys.modules, module)
     pytester.makeini("[pytest]\nfilterwarnings = ignore::pytest.PytestAssertRewriteWarning")
 
     class Project:
