@@ -1,7 +1,8 @@
-"""The Engram gate, which adds a looked-up n-gram value to each residual stream."""
+"""Engram: the hash that looks n-grams up, and the gate that adds their value to each residual stream."""
 
 from cann_ops_tilelang.engram.engram_fused_weight import engram_fused_weight
 from cann_ops_tilelang.engram.engram_gate import engram_gate_bwd, engram_gate_fwd
 from cann_ops_tilelang.engram.engram_grad_w_reduce import engram_grad_w_reduce
+from cann_ops_tilelang.engram.engram_hash import engram_hash
 
-__all__ = ["engram_fused_weight", "engram_gate_bwd", "engram_gate_fwd", "engram_grad_w_reduce"]
+__all__ = ["engram_fused_weight", "engram_gate_bwd", "engram_gate_fwd", "engram_grad_w_reduce", "engram_hash"]

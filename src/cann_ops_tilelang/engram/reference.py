@@ -82,6 +82,13 @@ def engram_grad_w_reduce(
     grad_weight_embed.add_(grad_w * weight_hidden.to(precision))
 
 
+def engram_hash(ngram_token_ids: Tensor, multipliers: Tensor, vocab_sizes: Tensor, offsets: Tensor) -> Tensor:
+    """See `cann_ops_tilelang.engram_hash`."""
+    running, *products = (ngram_token_ids.long() * multipliers[:, None]).unbind(-1)
+    hashes = torch.stack([running := running ^ product for product in products], -1)
+    return (hashes[..., None] % vocab_sizes[:, None]).flatten(2).int() + offsets[:, None]
+
+
 def _operands(hidden_states: Tensor, kv: Tensor, precision: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
     tokens, streams, hidden = hidden_states.shape
     rows = kv.reshape(tokens, streams + 1, hidden).to(precision)

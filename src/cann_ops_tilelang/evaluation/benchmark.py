@@ -134,7 +134,7 @@ def _checked_arguments(case: Case, device: torch.device) -> tuple[Arguments, int
         raise checking.WrongResult("\n".join(faults))
     arguments = map_tensors(lambda _, tensor: tensor.to(device), arguments)
     outputs = operator.outputs(arguments, operator.function(**arguments)).values()
-    inputs = [tensor for name, tensor in tensors(arguments) if name not in operator.writes]
+    inputs = [tensor for name, tensor in tensors(arguments) if not operator.overwrites(name)]
     return arguments, sum(tensor.nbytes for tensor in (*inputs, *outputs) if tensor is not None)
 
 

@@ -59,6 +59,8 @@ class Operator:
     """The outputs of which only the sum over axis 0 is defined."""
     tolerance: float | None = None
     """The bound on `compare.diff`, or `None` for equal bytes."""
+    multiplies: bool = False
+    """Whether an NPU uses the platform's matmul, whose mode may round the operands. Its tolerance is then 1e-6."""
     decodes: bool = False
     """Whether the outputs are decoded values, in which all NaNs count as the same."""
     streaming: bool = False
@@ -80,7 +82,15 @@ class Operator:
         """Name everything that a call produced."""
         results = () if returned is None else returned if isinstance(returned, tuple) else (returned,)
         named = dict(zip(self.results, results, strict=True))
-        return named | {name: arguments[name] for name in (*self.writes, *self.updates)}
+        return named | dict(tensors({name: arguments[name] for name in (*self.writes, *self.updates)}))
+
+    def overwrites(self, name: str) -> bool:
+        """Tell whether the tensor of this name is written without being read."""
+        return name.partition(".")[0] in self.writes
+
+    def changes(self, name: str) -> bool:
+        """Tell whether the tensor of this name is written at all."""
+        return self.overwrites(name) or name in self.updates
 
 
 @dataclass(frozen=True)
@@ -123,25 +133,31 @@ def fields(parameters: Mapping[str, Any]) -> list[str]:
 
 
 def tensors(arguments: Arguments) -> Iterator[tuple[str, Tensor]]:
-    """Yield each tensor argument with its name. Those of a quantized pair `x` are `x.data` and `x.sf`."""
+    """Yield each tensor argument with its name: `x.data` and `x.sf` for a quantized pair, `x.0` and on for a list."""
     for name, value in arguments.items():
         if isinstance(value, Tensor):
             yield name, value
-        elif _is_pair(value):
-            yield from ((f"{name}.data", value[0]), (f"{name}.sf", value[1]))
+        else:
+            yield from _members(name, value).items()
 
 
 def map_tensors(change: Callable[[str, Tensor], Any], arguments: Arguments) -> Arguments:
     """Return the arguments with `change(name, tensor)` in place of each tensor."""
-    changed = {name: change(name, tensor) for name, tensor in tensors(arguments)}
-    return {
-        name: (changed[f"{name}.data"], changed[f"{name}.sf"]) if _is_pair(value) else changed.get(name, value)
-        for name, value in arguments.items()
-    }
+
+    def changed(name: str, value: Any) -> Any:
+        if members := _members(name, value):
+            return type(value)(change(*member) for member in members.items())
+        return change(name, value) if isinstance(value, Tensor) else value
+
+    return {name: changed(name, value) for name, value in arguments.items()}
 
 
-def _is_pair(value: object) -> bool:
-    return isinstance(value, tuple) and isinstance(value[0], Tensor)
+def _members(name: str, value: object) -> dict[str, Tensor]:
+    if isinstance(value, list):
+        return {f"{name}.{index}": tensor for index, tensor in enumerate(value)}
+    if isinstance(value, tuple) and isinstance(value[0], Tensor):
+        return {f"{name}.data": value[0], f"{name}.sf": value[1]}
+    return {}
 
 
 def _text(value: object) -> str:

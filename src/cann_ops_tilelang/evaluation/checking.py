@@ -1,5 +1,7 @@
 """Running a case against its reference."""
 
+import dataclasses
+
 import torch
 from torch import Tensor
 
@@ -8,6 +10,8 @@ from cann_ops_tilelang.evaluation.case import Arguments, Case, Layout, Operator,
 from cann_ops_tilelang.evaluation.fences import Fences
 from cann_ops_tilelang.runtime.call import allocating_with
 
+_MATMUL_TOLERANCE = 1e-6
+
 
 class WrongResult(Exception):
     """An operator disagreed with its reference."""
@@ -15,8 +19,7 @@ class WrongResult(Exception):
 
 def expected_outputs(operator: Operator, arguments: Arguments) -> dict[str, Tensor | None]:
     """Run the reference. `arguments` stay as they are."""
-    written = (*operator.writes, *operator.updates)
-    own = map_tensors(lambda name, tensor: tensor.clone() if name in written else tensor, arguments)
+    own = map_tensors(lambda name, tensor: tensor.clone() if operator.changes(name) else tensor, arguments)
     return operator.outputs(own, operator.reference(**own))
 
 
@@ -27,10 +30,12 @@ def case_faults(case: Case, device: torch.device, seed: int = 0) -> list[str]:
 
 def faults(operator: Operator, arguments: Arguments, device: torch.device, layout: Layout = "dense") -> list[str]:
     """Run an operator on fenced copies of CPU arguments, with dirty outputs, and return all that it got wrong."""
+    if operator.multiplies and device.type != "cpu":
+        operator = dataclasses.replace(operator, tolerance=_MATMUL_TOLERANCE)
     fences = Fences()
 
     def place(name: str, tensor: Tensor) -> Tensor:
-        if name in operator.writes:
+        if operator.overwrites(name):
             return fences.empty(tensor.shape, tensor.dtype, device)
         return fences.place(tensor, device, "dense" if name in operator.updates else layout)
 
@@ -43,8 +48,7 @@ def faults(operator: Operator, arguments: Arguments, device: torch.device, layou
         for name, expected in expected_outputs(operator, arguments).items()
     ]
     for (name, before), (_, after) in zip(tensors(arguments), tensors(placed), strict=True):
-        is_input = name not in operator.writes and name not in operator.updates
-        if is_input and not torch.equal(compare.bits(before), compare.bits(after).cpu()):
+        if not operator.changes(name) and not torch.equal(compare.bits(before), compare.bits(after).cpu()):
             found.append(f"the input {name} was changed")
     if not fences.are_intact():
         found.append("bytes outside a tensor were written")

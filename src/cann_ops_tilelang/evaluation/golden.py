@@ -30,7 +30,7 @@ def generate(case: Case, directory: Path, seed: int) -> Path:
     """Write one case's folder, and remove the results of an earlier run from it. No other file is touched."""
     operator, arguments = case.operator, case.arguments(seed)
     expected = checking.expected_outputs(operator, arguments)
-    inputs = {name: tensor for name, tensor in tensors(arguments) if name not in operator.writes}
+    inputs = {name: tensor for name, tensor in tensors(arguments) if not operator.overwrites(name)}
     outputs = {name: tensor for name, tensor in expected.items() if tensor is not None}
 
     folder = directory / operator.name / re.sub(r"[^\w.=,-]", "_", case.label)

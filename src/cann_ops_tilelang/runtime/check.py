@@ -53,6 +53,18 @@ def one_of(name: str, value: Any, choices: Collection[Any]) -> None:
         raise ValueError(f"{name} must be {_either(choices)}, got {value!r}")
 
 
+def count(name: str, value: int) -> None:
+    """Require one or more, within the 32 bits that every back end counts in."""
+    if not 0 < value < 2**31:
+        raise ValueError(f"{name} must be positive and below 2**31, got {value}")
+
+
+def finite(name: str, value: float) -> None:
+    """Require a value that is neither infinite nor NaN."""
+    if not -math.inf < value < math.inf:
+        raise ValueError(f"{name} must be finite, got {value}")
+
+
 def positive(name: str, value: float) -> None:
     """Require a finite value above zero."""
     if not 0 < value < math.inf:

@@ -6,12 +6,27 @@ import numpy
 from torch import Tensor
 
 
-def overlap(a: Tensor, b: Tensor) -> bool:
-    """Tell whether any byte belongs to both. Views of one allocation may interleave without overlapping."""
-    if a.is_contiguous() and b.is_contiguous():
-        start_a, start_b = a.data_ptr(), b.data_ptr()
-        return max(start_a, start_b) < min(start_a + a.nbytes, start_b + b.nbytes)
-    return bool(a.numel() and b.numel() and numpy.shares_memory(_addresses(a), _addresses(b)))
+def refuse_overlap(outputs: dict[str, Tensor], tensors: dict[str, Tensor]) -> None:
+    """Raise if one of `outputs` shares a byte with another of `tensors`, which include them.
+
+    Views of one allocation may interleave without overlapping.
+    """
+    spans = {name: _span(tensor) for name, tensor in tensors.items()}
+    for output, written in outputs.items():
+        start, end = spans[output]
+        for name, (other_start, other_end) in spans.items():
+            is_near = start < other_end and other_start < end and name != output
+            if is_near and numpy.shares_memory(_addresses(written), _addresses(tensors[name])):
+                raise ValueError(f"{output} must not overlap {name}, but they share memory")
+
+
+def _span(tensor: Tensor) -> tuple[int, int]:
+    """Return the addresses between which a tensor lies."""
+    start = tensor.data_ptr()
+    if tensor.is_contiguous():  # as every empty tensor is
+        return start, start + tensor.nbytes
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return start, start + (last + 1) * tensor.itemsize
 
 
 def _addresses(tensor: Tensor) -> numpy.ndarray:

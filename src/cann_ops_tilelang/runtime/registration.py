@@ -12,7 +12,7 @@ from torch import Tensor
 
 from cann_ops_tilelang.backends.cpu.replay import Replayer
 from cann_ops_tilelang.runtime.call import Call, FakeCall, choose_backend, override
-from cann_ops_tilelang.runtime.overlap import overlap
+from cann_ops_tilelang.runtime.overlap import refuse_overlap
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -34,6 +34,10 @@ def _is_int_list(value: object) -> bool:
     return isinstance(value, (tuple, list)) and all([type(item) is int or _is_int(item) for item in value])
 
 
+def _is_tensor_list(value: object) -> bool:
+    return isinstance(value, list) and all([isinstance(item, Tensor) for item in value])
+
+
 class _Type(NamedTuple):
     schema: str
     description: str
@@ -45,6 +49,7 @@ class _Type(NamedTuple):
 _TYPES: dict[object, _Type] = {
     Tensor: _Type("Tensor", "a tensor", Tensor, lambda value: isinstance(value, Tensor)),
     Tensor | None: _Type("Tensor?", "a tensor or None", NoneType, lambda value: isinstance(value, Tensor)),
+    list[Tensor]: _Type("Tensor[]", "a list of tensors", None, _is_tensor_list),
     bool: _Type("bool", "a bool", bool, lambda value: isinstance(value, bool)),
     int: _Type("SymInt", "an int", int, _is_int),
     int | None: _Type("SymInt?", "an int or None", NoneType, _is_int),
@@ -74,24 +79,26 @@ def operator(
         family = contract.__module__.rpartition(".")[0]
         signature = inspect.signature(contract)
         types = {key: _TYPES[parameter.annotation] for key, parameter in list(signature.parameters.items())[1:]}
-        names = list(types)
-        tensors = [position for position, key in enumerate(names) if types[key].schema.startswith("Tensor")]
-        lists = [position for position, key in enumerate(names) if "[]" in types[key].schema]
-        written = [names.index(key) for key in writes]
+        positions = {key: position for position, key in enumerate(types)}
+        tensors = {key: position for key, position in positions.items() if types[key].schema.startswith("Tensor")}
+        lists = [position for key, position in positions.items() if "[]" in types[key].schema]
+        is_replayable = not set(lists) & set(tensors.values())
 
         def run(kind: type[Call], *arguments: Any) -> _Result:
             *own, backend, cores = arguments
-            return contract(kind(family, backend, cores, _common_device(names, tensors, arguments)), *own)
+            return contract(kind(family, backend, cores, _common_device(_named(tensors, arguments))), *own)
 
-        replayer = Replayer(partial(run, Call), tensors, lists)
+        replayer = Replayer(partial(run, Call), list(tensors.values()), lists)
+        written = {key: tensors[key] for key in writes}
 
         def real(*arguments: Any) -> _Result:
             if written:
-                _refuse_overlap(names, tensors, written, arguments)
-            is_plain_cpu = arguments[-2] == "cpu" and override.allocator is None
+                outputs = _named(written, arguments)
+                refuse_overlap(outputs, _named(tensors, arguments))
+            is_plain_cpu = is_replayable and arguments[-2] == "cpu" and override.allocator is None
             result = replayer.run(arguments) if is_plain_cpu else run(Call, *arguments)
             if written:
-                torch.autograd.graph.increment_version([arguments[position] for position in written])
+                torch.autograd.graph.increment_version(outputs.values())
             return result
 
         _library.define(_schema(name, types, writes, signature.return_annotation), tags=torch.Tag.pt2_compliant_tag)
@@ -120,23 +127,31 @@ def _caller(registered: Callable[..., _Result], types: dict[str, _Type], needs_c
 
 
 def _schema(name: str, types: dict[str, _Type], writes: tuple[str, ...], returned: Any) -> str:
-    parameters = [f"Tensor({key}!) {key}" if key in writes else f"{kind.schema} {key}" for key, kind in types.items()]
+    parameters = [
+        f"{kind.schema.replace('Tensor', f'Tensor({key}!)') if key in writes else kind.schema} {key}"
+        for key, kind in types.items()
+    ]
     results = () if returned is None else get_args(returned) or (returned,)
     outputs = ", ".join(_TYPES[result].schema for result in results)
     return f"{name}({', '.join(parameters)}, str backend, int cores) -> ({outputs})"
 
 
-def _common_device(names: list[str], tensors: list[int], arguments: tuple[Any, ...]) -> torch.device:
-    device = arguments[0].device
-    for position in tensors[1:]:
-        tensor = arguments[position]
-        if tensor is not None and tensor.device != device:
-            raise ValueError(f"{names[position]} must be on the device of {names[0]}, {device}, got {tensor.device}")
+def _named(positions: dict[str, int], arguments: tuple[Any, ...]) -> dict[str, Tensor]:
+    """Return the tensors at these positions, those in lists too."""
+    tensors = {}
+    for name, position in positions.items():
+        value = arguments[position]
+        if type(value) is list:
+            tensors.update({f"{name}[{index}]": tensor for index, tensor in enumerate(value)})
+        elif value is not None:
+            tensors[name] = value
+    return tensors
+
+
+def _common_device(tensors: dict[str, Tensor]) -> torch.device:
+    first = next(iter(tensors))
+    device = tensors[first].device
+    for name, tensor in tensors.items():
+        if tensor.device != device:
+            raise ValueError(f"{name} must be on the device of {first}, {device}, got {tensor.device}")
     return device
-
-
-def _refuse_overlap(names: list[str], tensors: list[int], written: list[int], arguments: tuple[Any, ...]) -> None:
-    for output in written:
-        for other in tensors:
-            if other != output and arguments[other] is not None and overlap(arguments[output], arguments[other]):
-                raise ValueError(f"{names[output]} must not overlap {names[other]}, but they share memory")

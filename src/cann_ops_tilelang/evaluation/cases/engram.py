@@ -52,6 +52,21 @@ def _backward(**parameters: Any) -> Arguments:
     return {"grad_out": torch.randn_like(output), **arguments, **named}
 
 
+def _hash(tokens: int, longest: int = 3, layers: int = 2, tables: int = 8, extreme: bool = False) -> Arguments:
+    """`extreme` values are negative too, and overflow the products."""
+    id_range, multiplier_range = ((-(2**31), 2**31), (-(2**63), 2**63 - 1)) if extreme else ((0, 129280), (1, 2**45))
+    vocab_sizes = torch.randint(10**5, 10**7, (layers, longest - 1, tables), dtype=torch.int32)
+    if extreme:
+        vocab_sizes[0, 0, 0], vocab_sizes[-1, -1, -1] = 1, 2**31 - 1
+    sizes = vocab_sizes.flatten(1)
+    return {
+        "ngram_token_ids": torch.randint(*id_range, (tokens, longest), dtype=torch.int32),
+        "multipliers": torch.randint(*multiplier_range, (layers, longest)),
+        "vocab_sizes": vocab_sizes,
+        "offsets": sizes.cumsum(1).int() - sizes,
+    }
+
+
 _GATE_CHECKS = [
     everywhere(tokens=0, hidden=128),
     everywhere(tokens=1, hidden=128),
@@ -129,5 +144,23 @@ OPERATORS = [
             on_cpu(partials=2, hidden=1000, dtype="fp32"),
         ],
         benchmarks=[everywhere(partials=30, hidden=4096)],
+    ),
+    Operator(
+        engram.engram_hash,
+        reference.engram_hash,
+        _hash,
+        results=["indices"],
+        dtype="int32",
+        checks=[
+            everywhere(tokens=0),
+            everywhere(tokens=1),
+            everywhere(tokens=1001),
+            everywhere(tokens=130, extreme=True),
+            everywhere("spaced", tokens=9),
+            everywhere("transposed", tokens=9),
+            everywhere(tokens=70, longest=2, layers=1, tables=1),
+            everywhere(tokens=77, longest=4, layers=3, tables=5, extreme=True),
+        ],
+        benchmarks=[everywhere(tokens=8001)],
     ),
 ]

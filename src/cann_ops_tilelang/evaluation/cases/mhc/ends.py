@@ -1,4 +1,4 @@
-"""The mHC operators' cases."""
+"""The cases of the entry and the head."""
 
 from functools import partial
 

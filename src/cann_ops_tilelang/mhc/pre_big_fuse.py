@@ -1,0 +1,96 @@
+"""For inference: all that lies between the projection and the sublayer, in one pass."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from cann_ops_tilelang.mhc.pre_split_mixes import logit_count
+from cann_ops_tilelang.runtime import Call, check, operator
+
+
+class Constants(NamedTuple):
+    """The scalars of the fused steps, in the order that their kernels take them."""
+
+    rms_eps: float
+    pre_eps: float
+    sinkhorn_eps: float
+    post_mult: float
+    repeat: int
+
+
+def mhc_pre_big_fuse(
+    gemm_out_mul: Tensor,
+    gemm_out_sqrsum: Tensor,
+    mhc_scale: Tensor,
+    mhc_base: Tensor,
+    residual: Tensor,
+    post_mix: Tensor,
+    comb_mix: Tensor,
+    layer_input: Tensor,
+    rms_eps: float,
+    mhc_pre_eps: float,
+    mhc_sinkhorn_eps: float,
+    mhc_post_mult_value: float,
+    sinkhorn_repeat: int,
+    n_splits: int = 16,
+) -> None:
+    """Write a sublayer's input and the two mixes that follow it, from the results of `mhc_gemm_with_sqrsum_forward`.
+
+    It does the work of `mhc_reduce_partials_and_rmsnorm_forward` with groups of streams * hidden,
+    `mhc_pre_split_mixes_forward`, `mhc_sinkhorn_forward` and `mhc_pre_apply_mix_forward`, whose docstrings have the
+    formulas and the scalars. The last bits may differ from theirs.
+
+    Args:
+        gemm_out_mul: `(1, tokens, 2M + M²)` fp32, for M streams.
+        gemm_out_sqrsum: `(1, tokens)` fp32.
+        mhc_scale: `(3,)` fp32.
+        mhc_base: `(2M + M²,)` fp32.
+        residual: `(tokens, M, hidden)`, bf16 or fp32.
+        post_mix: `(tokens, M)` fp32. The three that are written are contiguous.
+        comb_mix: `(tokens, M²)` fp32: the matrix after Sinkhorn, row by row.
+        layer_input: `(tokens, hidden)` in the dtype of `residual`.
+        n_splits: Positive. It has no effect; CANN's library takes it.
+    """
+    inputs = gemm_out_mul, gemm_out_sqrsum, mhc_scale, mhc_base, residual
+    constants = rms_eps, mhc_pre_eps, mhc_sinkhorn_eps, mhc_post_mult_value, sinkhorn_repeat
+    _mhc_pre_big_fuse(*inputs, post_mix, comb_mix, layer_input, *constants, n_splits)
+
+
+@operator("post_mix", "comb_mix", "layer_input")
+def _mhc_pre_big_fuse(
+    call: Call,
+    gemm_out_mul: Tensor,
+    gemm_out_sqrsum: Tensor,
+    mhc_scale: Tensor,
+    mhc_base: Tensor,
+    residual: Tensor,
+    post_mix: Tensor,
+    comb_mix: Tensor,
+    layer_input: Tensor,
+    rms_eps: float,
+    mhc_pre_eps: float,
+    mhc_sinkhorn_eps: float,
+    mhc_post_mult_value: float,
+    sinkhorn_repeat: int,
+    n_splits: int,
+) -> None:
+    shape = check.axes("residual", residual, check.ACTIVATIONS, "tokens", "streams", "hidden")
+    check.not_empty("residual", shape, first_axis=1)
+    tokens, streams, hidden = shape
+    check.tensor("gemm_out_mul", gemm_out_mul, check.FP32, (1, tokens, logit_count(streams)))
+    check.tensor("gemm_out_sqrsum", gemm_out_sqrsum, check.FP32, (1, tokens))
+    check.tensor("mhc_scale", mhc_scale, check.FP32, (3,))
+    check.tensor("mhc_base", mhc_base, check.FP32, (logit_count(streams),))
+    check.output("post_mix", post_mix, check.FP32, (tokens, streams))
+    check.output("comb_mix", comb_mix, check.FP32, (tokens, streams * streams))
+    check.output("layer_input", layer_input, (residual.dtype,), (tokens, hidden))
+    check.not_negative("rms_eps", rms_eps)
+    check.not_negative("mhc_pre_eps", mhc_pre_eps)
+    check.not_negative("mhc_sinkhorn_eps", mhc_sinkhorn_eps)
+    check.finite("mhc_post_mult_value", mhc_post_mult_value)
+    check.count("sinkhorn_repeat", sinkhorn_repeat)
+    check.count("n_splits", n_splits)
+    if tokens:
+        inputs = gemm_out_mul, gemm_out_sqrsum, mhc_scale, mhc_base, residual
+        constants = Constants(rms_eps, mhc_pre_eps, mhc_sinkhorn_eps, mhc_post_mult_value, sinkhorn_repeat)
+        call.launch("big_fuse", inputs, (post_mix, comb_mix, layer_input), constants)
