@@ -14,6 +14,12 @@ _STEP = VECTOR_BYTES // 2
 _LONGEST_COPY = 8192  # elements: a whole row of any current model
 
 
+def require_streams(operator: str, streams: int, most: int = MAX_STREAMS) -> None:
+    """Refuse a stream count that the operator's kernel cannot take."""
+    if streams > most:
+        raise NotImplementedError(f"{operator} on Ascend takes a stream count of at most {most}, got {streams}")
+
+
 def expand_width(dtype: torch.dtype, rows: int) -> int:
     """Return the most columns in a task of the expansion whose stages each hold `rows` rows."""
     return min(_LONGEST_COPY, UB_BYTES // (EXPAND_STAGES * rows * dtype.itemsize) // _STEP * _STEP)

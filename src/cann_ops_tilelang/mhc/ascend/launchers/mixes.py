@@ -1,0 +1,1 @@
+"""Launchers of the steps from logits to mixes."""

@@ -1,0 +1,1 @@
+"""Launchers of the kernels that mix the streams themselves."""
