@@ -8,7 +8,10 @@ from torch import Tensor
 from cann_ops_tilelang.backends import cpu
 from cann_ops_tilelang.runtime import Call
 
-_GATE, _WEIGHTS = f"{__name__}.gate", f"{__name__}.weights"
+_GATE, _HASHING, _WEIGHTS = f"{__name__}.gate", f"{__name__}.hashing", f"{__name__}.weights"
+
+_HASHED_TOKENS_PER_TASK = 64
+_BYTES_PER_DIVISION = 64  # what memory moves in the time of one
 
 
 def fused_weight(call: Call, weight_hidden: Tensor, weight_embed: Tensor, weight_fused: Tensor) -> None:
@@ -68,3 +71,14 @@ def gate_backward(
     kernel(slices, traffic, *inputs, grad_hidden_states, grad_kv, sums, clamp_value, stream)
     if slices > 1:
         torch.sum(sums, 0, keepdim=True, out=grad_w_partial)
+
+
+def ngram_hash(
+    call: Call, ngram_token_ids: Tensor, multipliers: Tensor, vocab_sizes: Tensor, offsets: Tensor, indices: Tensor
+) -> None:
+    sizes = vocab_sizes.clone()  # a call with a scratch tensor is never replayed, which would skip the check
+    if (smallest := int(sizes.min())) < 1:
+        raise ValueError(f"vocab_sizes must be positive, got {smallest}")
+    tasks = -(-len(ngram_token_ids) // _HASHED_TOKENS_PER_TASK)
+    kernel = cpu.kernel(_HASHING, "ngram_hash", _HASHED_TOKENS_PER_TASK)
+    kernel(tasks, _BYTES_PER_DIVISION * indices.numel(), ngram_token_ids, multipliers, sizes, offsets, indices)

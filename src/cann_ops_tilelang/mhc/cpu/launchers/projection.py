@@ -1,0 +1,42 @@
+"""Launchers of the projection onto the logits."""
+
+from torch import Tensor
+
+from cann_ops_tilelang.backends import cpu
+from cann_ops_tilelang.runtime import Call
+
+_PROJECTION = "cann_ops_tilelang.mhc.cpu.projection"
+
+_MERGED_COLUMNS = 1024
+_FORWARD_TOKENS = 64  # they share the cost of reading `fn`
+_BACKWARD_WEIGHTS = 24 * 1024  # the elements of `fn` in a task, which keeps them and their sums in cache
+
+
+def merge_forward(call: Call, fn: Tensor, normw: Tensor, out_fn: Tensor) -> None:
+    cpu.kernel(_PROJECTION, "merge_forward")(len(fn), 2 * fn.nbytes, fn, normw, out_fn)
+
+
+def merge_backward(call: Call, fn: Tensor, *others: Tensor) -> None:
+    tasks = -(-fn.shape[1] // _MERGED_COLUMNS)
+    cpu.kernel(_PROJECTION, "merge_backward", _MERGED_COLUMNS)(tasks, 4 * fn.nbytes, fn, *others)
+
+
+def project_forward(call: Call, x: Tensor, fn: Tensor, out_mul: Tensor, sqrsum: Tensor) -> None:
+    traffic, pairs = _as_traffic(x, fn), -(-len(x) // 2)
+    size = min(_FORWARD_TOKENS, 2 * -(-pairs // cpu.threads_for(pairs, traffic)))
+    kernel = cpu.kernel(_PROJECTION, "project_forward", x.dtype, len(fn), _FORWARD_TOKENS)
+    kernel(-(-len(x) // size), traffic, x, fn, out_mul, sqrsum, size)
+
+
+def project_backward(
+    call: Call, out_mul_grad: Tensor, sqrsum_grad: Tensor, x: Tensor, fn: Tensor, x_grad: Tensor, fn_grad: Tensor
+) -> None:
+    logits, width = fn.shape
+    columns = min(max(_BACKWARD_WEIGHTS // logits // 32, 1) * 32, 1024)
+    kernel = cpu.kernel(_PROJECTION, "project_backward", x.dtype, logits, columns)
+    kernel(-(-width // columns), 2 * _as_traffic(x, fn), out_mul_grad, sqrsum_grad, x, fn, x_grad, fn_grad)
+
+
+def _as_traffic(x: Tensor, fn: Tensor) -> int:
+    """Memory moves about a byte in the time of four multiplications."""
+    return x.nbytes + fn.nbytes + x.numel() * len(fn) // 4
