@@ -1,0 +1,136 @@
+"""The kernel that recomputes several layers. A task takes one tile of a token through them all, within UB.
+
+The layers' tensors come as addresses among the kernel's own arguments, which a captured graph keeps by value. A table
+copied from the host would be read again at each replay, from memory that may have been freed and reused since.
+"""
+
+import functools
+from collections.abc import Sequence
+
+import tilelang
+import tilelang.ascend.language as T
+import torch
+from tvm.tirx.script.builder import arg
+
+from cann_ops_tilelang.backends.ascend import vector as V
+from cann_ops_tilelang.mhc.ascend import linear as L
+from cann_ops_tilelang.mhc.ascend import stream_tiling as tiling
+from cann_ops_tilelang.mhc.ascend.post import by_destination
+
+_LISTS = ("pre_mix", "layer_output", "post_mix", "comb_mix", "layer_input", "residual")
+_SLOTS = (0, 1)
+_INITIAL = len(_SLOTS)  # where the slots of initial residuals start, after those of computed ones
+
+# Each flag passes a slot from one pipe to another.
+_LOADED, _CONSUMED, _COMPUTED, _STORED = "MTE2_V", "V_MTE2", "V_MTE3", "MTE3_V"
+
+_PASS_CONFIGS = {
+    tilelang.PassConfigKey.TL_ENABLE_AUTO_SCHEDULE: False,
+    tilelang.PassConfigKey.TL_DISABLE_LOOP_UNSWITCHING: True,  # it fails on a tensor made from an address
+}
+
+
+def _address_parameters() -> dict[str, list[V.Expr]]:
+    """Append a parameter for each layer of each list to the kernel that is being traced."""
+    layers = range(tiling.RECOMPUTE_LAYERS)
+    return {name: [arg(f"{name}_{layer}", T.int64()) for layer in layers] for name in _LISTS}
+
+
+def _tensor(addresses: Sequence[V.Expr], layer: V.Expr, shape: Sequence[V.Expr], element: str) -> V.Buffer:
+    def choose(otherwise: V.Expr, index: int) -> V.Expr:
+        return T.Select(layer == index, addresses[index], otherwise)
+
+    # Without the variable, TileLang inlines the pointer into the copies, which it then cannot lower.
+    address = T.alloc_var("int64", functools.reduce(choose, range(1, len(addresses)), addresses[0]))
+    return T.make_tensor(address[0], shape, element)
+
+
+def recompute(dtype: torch.dtype, streams: int) -> V.PrimFunc:
+    """There are `layers` inputs, and `outputs` outputs. After `cores` come the addresses, list by list.
+
+    A residual is read a turn after it is written, which TileLang's buffer versions cannot express. So the kernel sets
+    its own flags. Turns alternate between two slots, across tasks too, and the pipes never drain before the end.
+    """
+    tokens, hidden = T.dynamic("tokens"), T.dynamic("hidden")
+    element, width = V.element(dtype), tiling.recompute_width(dtype, streams)
+    row, mix, matrix = (tokens, hidden), (tokens, streams), (tokens, streams**2)
+
+    @T.prim_func
+    def recompute(
+        initial_residual: T.Tensor((tokens, streams, hidden), element),
+        layers: T.int32,
+        outputs: T.int32,
+        tiles: T.int32,
+        columns: T.int32,
+        cores: T.int32,
+    ) -> None:
+        addresses = _address_parameters()
+        with T.Kernel(cores) as core:
+            residual_ub = T.alloc_shared((2 * len(_SLOTS), streams, width), element)
+            output_ub = T.alloc_shared((len(_SLOTS), width), element)
+            input_ub = T.alloc_shared((len(_SLOTS), width), element)
+            pre_ub = T.alloc_shared((len(_SLOTS), L.room(streams)), "float32")
+            post_ub = T.alloc_shared((len(_SLOTS), L.room(streams)), "float32")
+            comb_ub = T.alloc_shared((len(_SLOTS), L.room(streams**2)), "float32")
+            earlier_turns = T.alloc_var("int32", 0)
+            for each in _SLOTS:
+                T.ascend_set_flag(_CONSUMED, each)
+                T.ascend_set_flag(_STORED, each)
+
+            for task in T.Persistent([tokens * tiles], cores, core, group_size=1):
+                t = V.computed_once(T.truncdiv(task, tiles))
+                first = V.computed_once(T.truncmod(task, tiles) * columns)
+                count = V.computed_once(T.min(columns, hidden - first))
+                for layer in T.serial(layers):
+                    turn = earlier_turns + layer  # named, or TileLang cannot bound the flags' numbers
+                    slot = turn % 2
+                    source = V.computed_once(T.Select(layer == 0, _INITIAL + slot, 1 - slot))
+                    pre_mix = _tensor(addresses["pre_mix"], layer, mix, "float32")
+                    layer_output = _tensor(addresses["layer_output"], layer, row, element)
+                    post_mix = _tensor(addresses["post_mix"], layer, mix, "float32")
+                    comb_mix = _tensor(addresses["comb_mix"], layer, matrix, "float32")
+                    layer_input = _tensor(addresses["layer_input"], layer, row, element)
+                    residual = _tensor(addresses["residual"], layer, initial_residual.shape, element)
+
+                    T.ascend_wait_flag(_CONSUMED, slot)
+                    if layer == 0:
+                        T.copy(
+                            initial_residual[t, :, first : first + count],
+                            residual_ub[_INITIAL + slot, :, :count],
+                            l2_cache_ctrl=V.READ_ONCE,
+                        )
+                    T.copy(pre_mix[t, :], pre_ub[slot, :streams])
+                    if layer < outputs:
+                        T.copy(post_mix[t, :], post_ub[slot, :streams])
+                        T.copy(comb_mix[t, :], comb_ub[slot, : streams**2])
+                        T.copy(
+                            layer_output[t, first : first + count], output_ub[slot, :count], l2_cache_ctrl=V.READ_ONCE
+                        )
+                    T.ascend_set_flag(_LOADED, slot)
+
+                    T.ascend_wait_flag(_LOADED, slot)
+                    T.ascend_wait_flag(_STORED, slot)
+                    pre, sources = L.elements(pre_ub[slot, 0], streams), L.rows(residual_ub, source)
+                    if layer < outputs:
+                        with T.SimdVF():
+                            targets = [input_ub[slot, 0], *L.rows(residual_ub, slot)]
+                            weights = [pre, *by_destination(post_ub[slot, 0], comb_ub[slot, 0], streams)]
+                            L.combine(targets, weights, [output_ub[slot, 0], *sources], count)
+                    else:
+                        with T.SimdVF():
+                            L.combine([input_ub[slot, 0]], [pre], sources, count)
+                    T.ascend_set_flag(_CONSUMED, slot)
+                    T.ascend_set_flag(_COMPUTED, slot)
+
+                    T.ascend_wait_flag(_COMPUTED, slot)
+                    T.copy(input_ub[slot, :count], layer_input[t, first : first + count])
+                    if layer < outputs:
+                        T.copy(residual_ub[slot, :, :count], residual[t, :, first : first + count])
+                    T.ascend_set_flag(_STORED, slot)
+                earlier_turns += layers
+
+            for each in _SLOTS:
+                T.ascend_wait_flag(_CONSUMED, each)
+                T.ascend_wait_flag(_STORED, each)
+
+    return recompute.with_attr("tilelang_pass_configs", _PASS_CONFIGS)
