@@ -69,7 +69,7 @@ def test_opcheck(operator, tokens, monkeypatch):
     ((registered, passed),) = seen.calls
     assert registered.name() == f"cann_ops_tilelang::{operator.name}"
     written = [argument.name for argument in registered._schema.arguments if argument.is_write]
-    assert written == [*operator.writes, *operator.updates]
+    assert set(written) == {*operator.writes, *operator.updates}
     assert set(torch.library.opcheck(registered, passed).values()) == {"SUCCESS"}
 
 

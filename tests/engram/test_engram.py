@@ -60,3 +60,21 @@ def test_the_gate_jumps_at_zero_and_passes_nan_on(device):
     expected = torch.tensor([0, 0.5, -0.5, math.nan]).sigmoid()
     torch.testing.assert_close(gate[:, 0].cpu(), expected, equal_nan=True)
     assert output.isnan().flatten(1).all(1).tolist() == [False, False, False, True]
+
+
+def test_the_hash_of_known_ngrams(device):
+    """The hashes are 3 ^ 10 = 9 and 9 ^ 21 = 28, and -3 for both lengths of the second token."""
+    ids = torch.tensor([[1, 2, 3], [-1, 0, 0]], dtype=torch.int32)
+    sizes, offsets = torch.tensor([[[5, 7], [11, 13]]]).int(), torch.tensor([[0, 5, 12, 23]]).int()
+    indices = ops.engram_hash(*(tensor.to(device) for tensor in (ids, torch.tensor([[3, 5, 7]]), sizes, offsets)))
+    assert indices.tolist() == [[[4, 7, 18, 25], [2, 9, 20, 33]]]
+
+
+@pytest.mark.parametrize("size", [0, -1])
+def test_the_cpu_refuses_a_table_without_rows(size):
+    arguments = cases.OPERATORS["engram_hash"].arguments(tokens=3)
+    for _ in range(3):  # a plan of the valid call must not skip the check
+        ops.engram_hash(**arguments)
+    arguments["vocab_sizes"][0, 1, 2] = size
+    with pytest.raises(ValueError, match="vocab_sizes"):
+        ops.engram_hash(**arguments)

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 import cann_ops_tilelang as ops
 from cann_ops_tilelang import config
 from cann_ops_tilelang.evaluation import cases, checking, compare
+from cann_ops_tilelang.evaluation.case import map_tensors
 
 CPU = torch.device("cpu")
 HEAD_BACKWARD = cases.OPERATORS["mhc_head_compute_mix_backward"]
@@ -67,3 +68,61 @@ def test_ascend_bounds_the_partials_by_its_cores(tokens):
         config.set_num_ai_cores(2)
         with pytest.raises(ValueError, match="num_vec_cores must not exceed the 4 vector cores"):
             ops.mhc_head_compute_mix_backward(**arguments)
+
+
+def test_the_first_index_of_comb_is_the_source(device):
+    """Stream 0 goes to stream 1, 1 to 2, and so on."""
+    residual = torch.arange(1.0, 5).view(1, 1, 4, 1).repeat(1, 1, 1, 64).bfloat16()
+    comb, post = torch.eye(4).roll(1, 1).view(1, 1, 4, 4), torch.tensor([0.0, 1, 0, 2]).view(1, 1, 4, 1)
+    inputs = torch.full((1, 1, 64), 10).bfloat16(), residual, post, comb
+    assert ops.mhc_post_forward(*(tensor.to(device) for tensor in inputs))[0, 0, :, 0].tolist() == [4, 11, 2, 23]
+
+
+def test_the_final_mix_fills_and_returns_a_given_buffer(assert_same):
+    arguments = cases.OPERATORS["mhc_post_forward"].arguments(tokens=5, hidden=77, batch=2)
+    for function in (ops.mhc_post_forward, torch.compile(ops.mhc_post_forward, backend="aot_eager", fullgraph=True)):
+        out = torch.zeros_like(arguments["residual"])
+        assert function(**arguments, out=out).data_ptr() == out.data_ptr()
+        assert_same(out, ops.mhc_post_forward(**arguments))
+    with pytest.raises(ValueError, match="out must not overlap residual"):
+        ops.mhc_post_forward(**arguments, out=arguments["residual"])
+
+
+@pytest.mark.parametrize(("outputs", "hidden"), [(3, 77), (2, 4500)])
+def test_the_recomputation_equals_the_chain(outputs, hidden, assert_same):
+    arguments = cases.OPERATORS["mhc_multilayer_recompute"].arguments(6, hidden, outputs=outputs)
+    arguments = map_tensors(lambda _, tensor: tensor.unflatten(0, (2, 3)), arguments)
+    ops.mhc_multilayer_recompute(**arguments)
+    residual, pre, layer_outputs, post, comb, layer_inputs, residuals = arguments.values()
+    for layer, layer_input in enumerate(layer_inputs):
+        expected = torch.empty(6, hidden, dtype=torch.bfloat16)
+        ops.mhc_pre_apply_mix_forward(residual.flatten(0, 1), pre[layer].view(6, 4), expected)
+        assert_same(layer_input.flatten(0, 1), expected)
+        if layer < outputs:
+            residual = ops.mhc_post_forward(layer_outputs[layer], residual, post[layer], comb[layer])
+            assert_same(residuals[layer], residual)
+
+
+def test_sinkhorn_ends_with_the_columns():
+    result = torch.empty(50, 4, 4)
+    ops.mhc_sinkhorn_forward(3 * torch.randn(50, 4, 4), result, 1, 0)
+    torch.testing.assert_close(result.sum(1), torch.ones(50, 4))
+    assert (result.sum(2) - 1).abs().max() > 0.1
+
+
+@pytest.mark.parametrize("repeat", [2, 32, 33, 70])
+def test_sinkhorn_goes_back_through_any_number_of_rounds(repeat):
+    operator = cases.OPERATORS["mhc_sinkhorn_backward"]
+    assert checking.faults(operator, operator.arguments(tokens=40, repeat=repeat, spread=6), CPU) == []
+
+
+@given(st.integers(0, 70), st.integers(1, 2200), st.sampled_from(["forward", "backward"]))
+def test_the_projection_takes_any_shape(tokens, width, direction):
+    torch.manual_seed(tokens)
+    operator = cases.OPERATORS[f"mhc_gemm_with_sqrsum_{direction}"]
+    assert checking.faults(operator, operator.arguments(tokens, width), CPU) == []
+
+
+def test_the_mixes_refuse_more_streams_than_a_stack_holds():
+    with pytest.raises(NotImplementedError, match="at most 64 on the CPU, got 65"):
+        ops.mhc_sinkhorn_forward(torch.zeros(1, 65, 65), torch.zeros(1, 65, 65), 1, 0)

@@ -1,6 +1,7 @@
 """Refused calls: the error's class, the argument that it names, and that nothing is written."""
 
 import math
+import re
 
 import numpy
 import pytest
@@ -15,6 +16,11 @@ each_operator = pytest.mark.parametrize("operator", cases.operators(), ids=lambd
 
 def valid_arguments(operator):
     return benchmark.with_tokens(Case(operator, operator.benchmarks[0]), 4).arguments()
+
+
+def argument_of(name):
+    """Return a pattern for a tensor's name in a message. A member of a list may go by that of the list."""
+    return re.sub(r"^x\.|\.\d+$", "", name)
 
 
 def replacing(arguments, target, change):
@@ -38,7 +44,7 @@ def test_each_tensor_is_checked(operator, change, error, assert_same):
     operator.function(**arguments)  # a plan for the valid call must not serve the others
     before = [tensor.clone() for _, tensor in tensors(arguments)]
     for name, _ in tensors(arguments):
-        with pytest.raises(error, match=f"{name.removeprefix('x.')}|device meta"):
+        with pytest.raises(error, match=f"{argument_of(name)}|device meta"):
             operator.function(**replacing(arguments, name, change))
     assert_same([tensor for _, tensor in tensors(arguments)], before)
 
@@ -58,8 +64,8 @@ def test_a_tensor_that_disagrees_with_the_others_is_refused(operator):
 )
 def test_a_written_buffer_must_be_contiguous(operator):
     arguments = valid_arguments(operator)
-    for name in (*operator.writes, *operator.updates):
-        with pytest.raises(ValueError, match=f"{name} is written"):
+    for name in filter(operator.changes, dict(tensors(arguments))):
+        with pytest.raises(ValueError, match=rf"{argument_of(name)}\S* is written"):
             operator.function(**replacing(arguments, name, lambda tensor: torch.stack([tensor, tensor], -1)[..., 0]))
 
 
@@ -79,6 +85,21 @@ def test_a_written_buffer_must_be_contiguous(operator):
         ("mhc_head_compute_mix_forward", "token_block_size", 2.0, TypeError),
         ("mhc_head_compute_mix_backward", "num_vec_cores", 4.0, TypeError),
         ("mhc_head_compute_mix_backward", "num_vec_cores", 0, ValueError),
+        ("mhc_gemm_with_sqrsum_forward", "n_splits", 0, ValueError),
+        ("mhc_reduce_partials_and_rmsnorm_forward", "rms_group_size", 0, ValueError),
+        ("mhc_reduce_partials_and_rmsnorm_forward", "n_splits", True, TypeError),
+        ("mhc_reduce_partials_and_rmsnorm_backward", "rms_eps", -1e-6, ValueError),
+        ("mhc_pre_split_mixes_forward", "mhc_post_mult_value", math.inf, ValueError),
+        ("mhc_pre_split_mixes_backward", "mhc_post_mult_value", 0, ValueError),
+        ("mhc_sinkhorn_forward", "repeat", 0, ValueError),
+        ("mhc_sinkhorn_forward", "repeat", 2**31, ValueError),
+        ("mhc_sinkhorn_backward", "repeat", 20.0, TypeError),
+        ("mhc_sinkhorn_backward", "eps", math.nan, ValueError),
+        ("mhc_pre_big_fuse", "sinkhorn_repeat", -1, ValueError),
+        ("mhc_pre_big_fuse", "mhc_sinkhorn_eps", -1, ValueError),
+        ("mhc_multilayer_recompute", "pre_mix_list", [], ValueError),
+        ("mhc_multilayer_recompute", "layer_output_list", [], ValueError),
+        ("mhc_multilayer_recompute", "residual_list", (), TypeError),
         ("per_block_cast", "fmt", "e5m2", ValueError),
         ("per_block_cast", "fmt", torch.float8_e4m3fn, TypeError),
         ("per_block_cast", "block_size", 128, TypeError),

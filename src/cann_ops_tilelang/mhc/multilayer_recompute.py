@@ -57,6 +57,8 @@ def _mhc_multilayer_recompute(
     inputs, outputs = len(pre_mix_list), len(layer_output_list)
     if not inputs:
         raise ValueError("pre_mix_list must not be empty")
+    if (axes := pre_mix_list[0].ndim) != len(shape):
+        raise ValueError(f"pre_mix_list[0] must have the {len(shape)} axes of initial_residual, got {axes}")
     if outputs not in (inputs, inputs - 1):
         raise ValueError(f"layer_output_list must have {inputs} or {inputs - 1} tensors, got {outputs}")
 

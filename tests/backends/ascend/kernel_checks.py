@@ -9,7 +9,7 @@ import inspect
 import os
 import statistics
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from unittest import mock
 
 import pytest
@@ -113,9 +113,13 @@ class Row:
 
 
 class Comparison:
-    """A table of our costs beside those of TileKernels. It skips the test if that is not installed."""
+    """A table of our costs beside those of TileKernels. It skips the test if that is not installed.
 
-    def __init__(self):
+    With `ignore_their_simt`, what TileKernels does on SIMT threads counts as free, so that there is a ratio.
+    """
+
+    def __init__(self, ignore_their_simt=False):
+        self._ignore_their_simt = ignore_their_simt
         self._peer = pytest.importorskip("tile_kernels", reason="the comparison needs TileKernels 2.1 (tile_kernels)")
         self._rows = []
 
@@ -125,7 +129,10 @@ class Comparison:
             our_results = ours()
         with simulate_tile_kernels(cores) as their_record:
             their_results = theirs(self._peer)
-        self._rows.append(Row(operator, case, cores, Cost.of(our_record), Cost.of(their_record)))
+        their_cost = Cost.of(their_record)
+        if self._ignore_their_simt:
+            their_cost = replace(their_cost, simt_threads=0)
+        self._rows.append(Row(operator, case, cores, Cost.of(our_record), their_cost))
         return our_results, their_results
 
     def measure_case(self, name, peer_name, case, cores, **parameters):
@@ -138,10 +145,13 @@ class Comparison:
 
     def conclude(self, capsys):
         """Print the table in Markdown, and assert both bounds."""
-        mean = statistics.geometric_mean(row.instruction_ratio for row in self._rows if row.instruction_ratio)
+        ratios = [row.instruction_ratio for row in self._rows if row.instruction_ratio]
+        mean = statistics.geometric_mean(ratios) if ratios else None
         with capsys.disabled():
             print("\n| Operator | Case | Cores | GM bytes | TileKernels | Ratio | Instructions | TileKernels | Ratio |")
-            print("|---" * 9 + "|", *self._rows, f"Geometric mean of the instruction ratios: {mean:.3f}", sep="\n")
+            print("|---" * 9 + "|", *self._rows, sep="\n")
+            if mean is not None:
+                print(f"Geometric mean of the instruction ratios: {mean:.3f}")
         heavy = [str(row) for row in self._rows if row.byte_ratio > MOST_BYTES]
         assert not heavy, f"more than {MOST_BYTES} times the bytes: {heavy}"
-        assert mean <= MOST_INSTRUCTIONS, f"{mean:.3f} times the instructions"
+        assert mean is None or mean <= MOST_INSTRUCTIONS, f"{mean:.3f} times the instructions"

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from cann_ops_tilelang.backends import ascend
-from cann_ops_tilelang.engram.ascend import tiling
+from cann_ops_tilelang.engram.ascend import hash_tiling, tiling
 from cann_ops_tilelang.runtime import Call
 
 _FORWARD, _BACKWARD, _WEIGHTS = f"{__name__}.forward", f"{__name__}.backward", f"{__name__}.weights"
+_HASHING = f"{__name__}.hashing"
 
 
 def fused_weight(call: Call, weight_hidden: Tensor, weight_embed: Tensor, weight_fused: Tensor) -> None:
@@ -97,6 +98,19 @@ def gate_backward(
         tiling.backward_share(hidden, streams),
         min(call.cores, len(grad_w_partial) * streams),
     )
+
+
+def ngram_hash(
+    call: Call, ngram_token_ids: Tensor, multipliers: Tensor, vocab_sizes: Tensor, offsets: Tensor, indices: Tensor
+) -> None:
+    (tokens, longest), columns = ngram_token_ids.shape, offsets.shape[1]
+    _require_at_most("engram_hash", "table count", offsets.numel(), hash_tiling.MAX_TABLES, "all layers together")
+    most_tokens = hash_tiling.MAX_ELEMENTS // max(longest, columns)
+    _require_at_most("engram_hash", "token count", tokens, most_tokens, f"{columns} tables in a layer")
+    tile = hash_tiling.tile_tokens(tokens, columns, call.cores)
+    inputs = map(_flat, (ngram_token_ids, multipliers, vocab_sizes, offsets))
+    sizes = tokens, longest, vocab_sizes.shape[2], tile
+    ascend.kernel(_HASHING, "ngram_hash")(*inputs, indices.flatten(1), *sizes, min(call.cores, -(-tokens // tile)))
 
 
 def _slices(cores: int, cores_per_token: int) -> int:

@@ -13,6 +13,8 @@ from cann_ops_tilelang.mhc.ascend.stream_tiling import STAGES
 
 S = T.simd
 
+_READ_NEXT = "NORMAL_FV"  # keeps a store in L2 for the product that follows, which the default does not
+
 
 @T.macro
 def _widen(x_ub: V.Buffer, wide_ub: V.Buffer | None, d: V.Expr) -> V.Expr:
@@ -60,9 +62,9 @@ def project_forward(dtype: torch.dtype) -> V.PrimFunc:
                             value = _widen(x_ub, wide_ub, d)
                             S.vmula(squares[0], value, value)
                         L.add_lanes(sqrsum_ub[0], squares[0])
-                    if widens:
+                    if wide_ub is not None:
                         T.assume_no_conflict(wide_x)
-                        T.copy(wide_ub[:count], wide_x[t, first : first + count])
+                        T.copy(wide_ub[:count], wide_x[t, first : first + count], l2_cache_ctrl=_READ_NEXT)
                 T.copy(sqrsum_ub[:1], sqrsum[t, :])
 
     return project_forward
@@ -111,7 +113,7 @@ def project_backward(dtype: torch.dtype) -> V.PrimFunc:
                         L.store(x_grad_ub[d], grad[0])
                 with T.Task():
                     T.copy(x_grad_ub[:count], x_grad[t, first : first + count])
-                    if widens:
-                        T.copy(wide_ub[:count], scratch[t, first : first + count])
+                    if wide_ub is not None:
+                        T.copy(wide_ub[:count], scratch[t, first : first + count], l2_cache_ctrl=_READ_NEXT)
 
     return project_backward

@@ -1,4 +1,4 @@
-"""The kernels of the projection onto the logits. Arithmetic bounds its two products, so they are tiled for registers."""
+"""The kernels of the projection onto the logits. Arithmetic bounds its products, so they are tiled for registers."""
 
 import tilelang.cpu.language as T
 import torch

@@ -139,7 +139,7 @@ def post_backward(dtype: torch.dtype, streams: int) -> V.PrimFunc:
         for d, count in V.vectors(hidden):
             V.prefetch(source[row + 1, d])
             if is_stream:
-                V.prefetch(d_o[1, row, d])  # the next token's row of this stream
+                V.prefetch(d_o[1, row, d])  # `row` counts from token 0, so this is the next token's row of the stream
             value = V.load(source[row, d], count)
             for j in T.unroll(streams):
                 grads[j] = V.load(d_o[t, j, d], count)

@@ -1,6 +1,7 @@
 """Launchers of the projection onto the logits.
 
-The matrix products are PyTorch's, in the forms that write into a tensor, which autocast leaves in fp32.
+The matrix products are PyTorch's, in the forms that write into a tensor, which autocast leaves in fp32. Those forms
+refuse a parameter while gradients are recorded.
 """
 
 from collections.abc import Iterator
@@ -31,6 +32,7 @@ def merge_backward(
         ascend.kernel(_MERGE, "merge_backward")(fn[rows], normw, out_fn_grad[rows], fn_grad[rows], normw_grad, cores)
 
 
+@torch.no_grad()
 def project_forward(call: Call, x: Tensor, fn: Tensor, out_mul_splitted: Tensor, sqrsum_splitted: Tensor) -> None:
     tokens, width = x.shape
     fn, out_mul, sqrsum = fn.contiguous(), out_mul_splitted[0, :, 0], sqrsum_splitted[0]
@@ -45,6 +47,7 @@ def project_forward(call: Call, x: Tensor, fn: Tensor, out_mul_splitted: Tensor,
         torch.mm(part if wide is None else wide, fn.T, out=out_mul[rows])
 
 
+@torch.no_grad()
 def project_backward(
     call: Call, out_mul_grad: Tensor, sqrsum_grad: Tensor, x: Tensor, fn: Tensor, x_grad: Tensor, fn_grad: Tensor
 ) -> None:
