@@ -54,7 +54,9 @@ def one_of(name: str, value: Any, choices: Collection[Any]) -> None:
 
 
 def count(name: str, value: int) -> None:
-    """Require one or more, within the 32 bits that every back end counts in."""
+    """Require an int of one or more, within the 32 bits that every back end counts in."""
+    if isinstance(value, (bool, float)):
+        raise TypeError(f"{name} must be an int, got {type(value).__name__}")
     if not 0 < value < 2**31:
         raise ValueError(f"{name} must be positive and below 2**31, got {value}")
 

@@ -17,9 +17,9 @@ from cann_ops_tilelang.runtime.overlap import refuse_overlap
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
-_NAMESPACE = "cann_ops_tilelang"
+NAMESPACE = "cann_ops_tilelang"
 # `torch.library.custom_op` would add ten times as much to each call as this does.
-_library = torch.library.Library(_NAMESPACE, "DEF")
+library = torch.library.Library(NAMESPACE, "DEF")
 
 
 def _is_int(value: object) -> bool:
@@ -101,11 +101,11 @@ def operator(
                 torch.autograd.graph.increment_version(outputs.values())
             return result
 
-        _library.define(_schema(name, types, writes, signature.return_annotation), tags=torch.Tag.pt2_compliant_tag)
-        _library.impl(name, real, "CompositeExplicitAutograd")
-        _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
-        torch.library.register_fake(f"{_NAMESPACE}::{name}", partial(run, FakeCall), lib=_library)
-        return _caller(getattr(getattr(torch.ops, _NAMESPACE), name).default, types, needs_cores)
+        library.define(_schema(name, types, writes, signature.return_annotation), tags=torch.Tag.pt2_compliant_tag)
+        library.impl(name, real, "CompositeExplicitAutograd")
+        library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+        torch.library.register_fake(f"{NAMESPACE}::{name}", partial(run, FakeCall), lib=library)
+        return _caller(getattr(getattr(torch.ops, NAMESPACE), name).default, types, needs_cores)
 
     return register
 

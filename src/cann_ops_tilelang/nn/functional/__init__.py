@@ -1,0 +1,18 @@
+"""Differentiable functions. They take any leading dimensions, and have first derivatives only."""
+
+from cann_ops_tilelang.nn.functional.gate import engram_gate
+from cann_ops_tilelang.nn.functional.mixes import mhc_head, mhc_mixes, mhc_pre, sinkhorn
+from cann_ops_tilelang.nn.functional.quantization import fake_quantize
+from cann_ops_tilelang.nn.functional.streams import mhc_apply_mix, mhc_expand, mhc_post
+
+__all__ = [
+    "engram_gate",
+    "fake_quantize",
+    "mhc_apply_mix",
+    "mhc_expand",
+    "mhc_head",
+    "mhc_mixes",
+    "mhc_post",
+    "mhc_pre",
+    "sinkhorn",
+]

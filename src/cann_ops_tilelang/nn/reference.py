@@ -1,0 +1,105 @@
+"""The functions of `nn.functional` in plain PyTorch, for autograd to differentiate. They check nothing.
+
+They compute in fp32, or in float64 if the activations are.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def mhc_expand(x: Tensor, streams: int = 4) -> Tensor:
+    """See `functional.mhc_expand`."""
+    return torch.stack([x] * streams, -2)
+
+
+def sinkhorn(logits: Tensor, iters: int = 20, eps: float = 1e-6) -> Tensor:
+    """See `functional.sinkhorn`."""
+    matrix = _wide(logits).softmax(-1) + eps
+    for axis in [-2, *[-1, -2] * (iters - 1)]:
+        matrix = matrix / (matrix.sum(axis, keepdim=True) + eps)
+    return matrix
+
+
+def mhc_mixes(
+    residual: Tensor,
+    fn: Tensor,
+    scale: Tensor,
+    base: Tensor,
+    *,
+    norm_weight: Tensor | None = None,
+    sinkhorn_iters: int = 20,
+    post_mult: float = 2.0,
+    eps: float = 1e-6,
+    norm_eps: float = 1e-6,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """See `functional.mhc_mixes`."""
+    streams = residual.shape[-2]
+    sizes = [streams, streams, streams**2]
+    segments = zip(_logits(residual, fn, norm_weight, norm_eps).split(sizes, -1), scale, base.split(sizes), strict=True)
+    pre, post, comb = (logits * factor + offset for logits, factor, offset in segments)
+    comb = sinkhorn(comb.unflatten(-1, (streams, streams)), sinkhorn_iters, eps)
+    return pre.sigmoid() + eps, post.sigmoid() * post_mult, comb
+
+
+def mhc_apply_mix(residual: Tensor, pre: Tensor) -> Tensor:
+    """See `functional.mhc_apply_mix`."""
+    return (pre[..., None] * _wide(residual)).sum(-2).to(residual.dtype)
+
+
+def mhc_pre(residual: Tensor, fn: Tensor, scale: Tensor, base: Tensor, **options: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """See `functional.mhc_pre`."""
+    pre, post, comb = mhc_mixes(residual, fn, scale, base, **options)
+    return post, comb, mhc_apply_mix(residual, pre)
+
+
+def mhc_post(x: Tensor, residual: Tensor, post: Tensor, comb: Tensor) -> Tensor:
+    """See `functional.mhc_post`."""
+    mixed = torch.einsum("...ij,...id->...jd", _wide(comb), _wide(residual))
+    return (post[..., None] * _wide(x)[..., None, :] + mixed).to(residual.dtype)
+
+
+def mhc_head(
+    residual: Tensor,
+    fn: Tensor,
+    scale: Tensor,
+    base: Tensor,
+    *,
+    norm_weight: Tensor | None = None,
+    eps: float = 1e-6,
+    norm_eps: float = 1e-6,
+) -> Tensor:
+    """See `functional.mhc_head`."""
+    return mhc_apply_mix(residual, (_logits(residual, fn, norm_weight, norm_eps) * scale + base).sigmoid() + eps)
+
+
+def engram_gate(
+    hidden_states: Tensor,
+    kv: Tensor,
+    weight_hidden: Tensor,
+    weight_embed: Tensor,
+    *,
+    eps: float = 1e-20,
+    clamp_value: float = 1e-6,
+    residual: bool = True,
+) -> Tensor:
+    """See `functional.engram_gate`."""
+    *leading, streams, hidden = hidden_states.shape
+    x, (keys, value) = _wide(hidden_states), _wide(kv).reshape(*leading, streams + 1, hidden).split([streams, 1], -2)
+    match = (_rmsnorm(x, eps) * weight_hidden * _rmsnorm(keys, eps) * weight_embed).sum(-1, keepdim=True) / hidden**0.5
+    gated = (match.sign() * match.abs().clamp_min(clamp_value).sqrt()).sigmoid() * value
+    return (x + gated if residual else gated).to(hidden_states.dtype)
+
+
+def _logits(residual: Tensor, fn: Tensor, norm_weight: Tensor | None, norm_eps: float) -> Tensor:
+    normed = _rmsnorm(_wide(residual).flatten(-2), norm_eps)
+    return (normed if norm_weight is None else normed * norm_weight) @ _wide(fn).T
+
+
+def _rmsnorm(x: Tensor, eps: float) -> Tensor:
+    return x * (x.square().mean(-1, keepdim=True) + eps).rsqrt()
+
+
+def _wide(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))

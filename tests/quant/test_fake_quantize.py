@@ -1,0 +1,59 @@
+"""`nn.fake_quantize`."""
+
+import pytest
+import torch
+
+from cann_ops_tilelang import nn
+from cann_ops_tilelang.quant import reference
+
+FP4, FP8 = torch.float4_e2m1fn_x2, torch.float8_e4m3fn
+
+
+def block_trip(fmt, block, **options):
+    return lambda x: reference.cast_back(reference.per_block_cast(x, fmt, block, **options), "bf16", block)
+
+
+def mx_trip(element):
+    return lambda x: reference.dynamic_mx_dequant(*reference.dynamic_mx_quant(x, dst_type=element), src_type=element)
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, block_trip("e4m3", (1, 128))),
+        ({"fmt": "e2m1", "block_size": 32, "round_sf": True}, block_trip("e2m1", (1, 32), round_sf=True)),
+        ({"block_size": (128, 128)}, block_trip("e4m3", (128, 128))),
+        ({"fmt": "mxfp8"}, mx_trip(FP8)),
+        ({"fmt": "mxfp4"}, mx_trip(FP4)),
+    ],
+    ids=["default", "e2m1", "blocks", "mxfp8", "mxfp4"],
+)
+def test_the_values_are_cast_and_the_gradient_is_not(options, expected, assert_same):
+    x, grad = torch.randn(2, 128, 200).bfloat16().requires_grad_(), torch.randn(2, 128, 200).bfloat16()
+    result = nn.fake_quantize(x, **options)
+    assert_same(result.detach(), torch.stack([expected(matrix) for matrix in x.detach()]))
+    result.backward(grad)
+    assert_same(x.grad, grad)
+
+
+@pytest.mark.parametrize("shape", [(64,), (0, 64), (2, 0, 64)], ids=str)
+@pytest.mark.parametrize("fmt", ["e4m3", "mxfp4"])
+def test_any_leading_sizes(shape, fmt):
+    x = torch.full(shape, 3.0).bfloat16()
+    assert torch.equal(nn.fake_quantize(x, fmt), x)
+
+
+@pytest.mark.parametrize(
+    ("x", "options", "error", "message"),
+    [
+        (torch.ones(4, 32), {"fmt": "int8"}, ValueError, "fmt must"),
+        (torch.ones(4, 32).double(), {}, TypeError, "x must"),
+        (torch.ones(()), {}, ValueError, "x must"),
+        (torch.ones(4, 32), {"fmt": "mxfp8", "block_size": (1, 32)}, TypeError, "block_size must be an int"),
+        (torch.ones(4, 32), {"block_size": 0}, ValueError, "block_size"),
+        (torch.ones(2, 4, 32), {"block_size": (8, 32)}, ValueError, "would span two matrices"),
+    ],
+)
+def test_bad_arguments_are_named(x, options, error, message):
+    with pytest.raises(error, match=message):
+        nn.fake_quantize(x, **options)
