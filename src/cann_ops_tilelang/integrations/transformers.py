@@ -4,6 +4,7 @@ A patched module keeps its identity, parameters and hooks, and only changes its 
 keep the names too, by which transformers, accelerate and FSDP find the modules that must not be split.
 """
 
+from collections.abc import Callable
 from types import MethodType
 from typing import Any, TypeVar
 
@@ -64,13 +65,13 @@ class DeepseekV4DecoderLayer(plain.DeepseekV4DecoderLayer):
     """The plain layer does the final mixes itself, as `comb.mT @ residual`, which is the order of `mhc_post`."""
 
     def forward(self, hidden_states: Tensor, input_ids: Tensor | None = None, **kwargs: Any) -> Tensor:
-        post, comb, x = self.attn_hc(hidden_states)
-        x = self.self_attn(hidden_states=self.input_layernorm(x), **kwargs)[0]
-        hidden_states = functional.mhc_post(x, hidden_states, post, comb)
+        def attend(x: Tensor) -> Tensor:
+            return self.self_attn(hidden_states=self.input_layernorm(x), **kwargs)[0]
 
-        post, comb, x = self.ffn_hc(hidden_states)
-        x = self.mlp(self.post_attention_layernorm(x), input_ids=input_ids)
-        return functional.mhc_post(x, hidden_states, post, comb)
+        def feed_forward(x: Tensor) -> Tensor:
+            return self.mlp(self.post_attention_layernorm(x), input_ids=input_ids)
+
+        return _connect(self.ffn_hc, feed_forward, _connect(self.attn_hc, attend, hidden_states))
 
 
 _PATCHED: dict[type, type] = {
@@ -78,6 +79,11 @@ _PATCHED: dict[type, type] = {
     plain.DeepseekV4HyperHead: DeepseekV4HyperHead,
     plain.DeepseekV4DecoderLayer: DeepseekV4DecoderLayer,
 }
+
+
+def _connect(connection: torch.nn.Module, sublayer: Callable[[Tensor], Tensor], residual: Tensor) -> Tensor:
+    post, comb, x = connection(residual)
+    return functional.mhc_post(sublayer(x), residual, post, comb)
 
 
 def _eps(norm: Any) -> float:

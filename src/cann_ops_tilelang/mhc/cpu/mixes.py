@@ -91,16 +91,21 @@ def rmsnorm_backward(logits: int) -> V.PrimFunc:
     ) -> None:
         with T.Kernel(1):
             first, count = _tokens_of(task, V.lanes(), tokens)
-            dot = T.alloc_local((1,), V.FLOATS)
-            for t in T.serial(first, first + count):
-                rstd = V.keep(_rstd(sqrsum[t], group_size, eps))
-                dot[0] = V.splat(0.0)
-                for j, length in V.vectors(logits):
-                    grad = V.load(out_grad[t, j], length) * V.splat(rstd)
-                    dot[0] = V.fma(grad, V.load(out_mul[t, j], length), dot[0])
-                    V.store(out_mul_grad[t, j], grad, length)
+            # A row is shorter than a vector, as a rule. The compiler's own vectors do it faster than partial ones.
+            rstds, dots = T.alloc_local((V.lanes(),), "float32"), T.alloc_local((V.lanes(), V.lanes()), "float32")
+            T.clear(dots)
+            for token in T.serial(count):
+                rstds[token] = _rstd(sqrsum[first + token], group_size, eps)
+            for token in T.serial(count):
+                t, rstd = first + token, V.keep(rstds[token])
+                for j in T.serial(logits):
+                    grad = V.keep(out_grad[t, j] * rstd)
+                    dots[token, V.mod(j, V.lanes())] += grad * out_mul[t, j]
+                    out_mul_grad[t, j] = grad
+            for token in T.serial(count):
                 # In this order, no power of rstd overflows by itself.
-                sqrsum_grad[t] = V.keep(V.total(dot[0]) * rstd) * rstd / T.cast(-2 * group_size, "float32")
+                dot = V.keep(V.total(V.load(dots[token, 0], V.lanes())) * rstds[token])
+                sqrsum_grad[first + token] = dot * rstds[token] / T.cast(-2 * group_size, "float32")
 
     return rmsnorm_backward
 
