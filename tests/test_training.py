@@ -119,7 +119,8 @@ def test_a_model_can_be_copied_and_cast():
     model = small()
     narrow = copy.deepcopy(model).bfloat16()
     assert narrow.ngrams.multipliers.equal(model.ngrams.multipliers)
-    assert diff(joined(gradients(narrow, batch_of(30))), joined(gradients(model, batch_of(30)))) < 1e-3
+    plain = small("PlainModel").bfloat16()
+    assert diff(joined(gradients(narrow, batch_of(30))), joined(gradients(plain, batch_of(30)))) < 1e-4
 
 
 @pytest.mark.parametrize("steps", [8, pytest.param(300, marks=pytest.mark.sweep)])

@@ -28,11 +28,11 @@ def drive(folder):
 
     def argument(name, value):
         if isinstance(value, list):
-            return tuple(argument(name, item) for item in value)
+            return (list if name.endswith("_list") else tuple)(argument(name, item) for item in value)
         if isinstance(value, dict) and (entry := manifest["inputs"].get(value["tensor"])):
             return tensor(entry, (folder / entry["file"]).read_bytes())
         if isinstance(value, dict):
-            return tensor(manifest["outputs"][name], b"")
+            return tensor(manifest["outputs"][value["tensor"]], b"")
         return getattr(torch, value) if name.endswith("dtype") else value
 
     arguments = {name: argument(name, value) for name, value in manifest["arguments"].items()}

@@ -48,7 +48,9 @@ def logits_and_gradients(model, ids):
     output = model(ids, labels=ids, use_cache=False)
     output.loss.backward()
     gradients = {name: parameter.grad for name, parameter in model.named_parameters() if parameter.grad is not None}
-    return {"logits": output.logits.detach()} | gradients
+    # Each scale is a sum over all tokens that may cancel to rounding noise, so they are judged together.
+    scales = torch.cat([gradients.pop(name) for name in list(gradients) if name.endswith("scale")])
+    return {"logits": output.logits.detach(), "scales": scales} | gradients
 
 
 @each_stream_count
@@ -57,7 +59,7 @@ def test_logits_and_gradients_are_the_same_in_fp32(streams):
     patched, plain = (logits_and_gradients(model, ids) for model in models(streams))
     assert "model.layers.1.attn_hc.fn" in patched
     assert diff(patched["logits"], plain["logits"]) < 1e-10
-    assert_all_close(patched, plain, 1e-7)
+    assert_all_close(patched, plain, 1e-8)
 
 
 @each_stream_count
@@ -97,7 +99,7 @@ def test_transformers_own_checkpointing_and_recorded_states_still_work():
     states = [model(ids, output_hidden_states=True).hidden_states for model in (patched, plain)]
     torch.testing.assert_close(*states, rtol=1e-4, atol=1e-4)
     patched.gradient_checkpointing_enable()
-    assert_all_close(logits_and_gradients(patched, ids), logits_and_gradients(plain, ids), 1e-7)
+    assert_all_close(logits_and_gradients(patched, ids), logits_and_gradients(plain, ids), 1e-8)
 
 
 def test_the_state_and_other_models_are_unchanged(tmp_path):

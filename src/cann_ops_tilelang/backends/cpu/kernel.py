@@ -5,6 +5,7 @@ import functools
 import json
 import platform
 import struct
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,8 @@ _BYTES_PER_THREAD = 96 << 10
 
 # A smaller result is likely to be still cached when the next operator reads it.
 _SMALLEST_STREAMED = 8 << 20
+
+_lowering = threading.Lock()  # TileLang does not promise that two threads may lower at once
 
 
 class Kernel:
@@ -101,7 +104,8 @@ def _fetch(definition: Definition, instructions: isa.InstructionSet) -> Path:
     def build(folder: Path) -> None:
         from cann_ops_tilelang.backends.cpu.lowering import lower
 
-        source, signature = lower(definition, instructions.lanes)
+        with _lowering:
+            source, signature = lower(definition, instructions.lanes)
         (folder / "kernel.cc").write_text(source)
         (folder / "signature.json").write_text(json.dumps(signature))
         cxx.build_library([folder / "kernel.cc"], folder / "kernel.so", [*flags, f"-I{_FOLDER / 'include'}"])
