@@ -49,7 +49,8 @@ def run(operator, arguments):
 
 
 def test_every_public_operator_is_in_the_list():
-    helpers = {"config", "nn", "release_memory", "simulate", "simulate_kernel", "unpack_from_e2m1fn_x2", "QuantTensor"}
+    helpers = {"checkpoint", "config", "nn", "release_memory", "simulate", "simulate_kernel"}
+    helpers |= {"unpack_from_e2m1fn_x2", "QuantTensor"}
     assert set(cann_ops_tilelang.__all__) - helpers == set(cases.OPERATORS)
     assert len({case.id for case in CHECKS}) == len(CHECKS)
 

@@ -1,0 +1,6 @@
+"""Converting safetensors checkpoints to and from FP8 and MX, on the CPU."""
+
+from cann_ops_tilelang.checkpoint.api import dequantize, quantize
+from cann_ops_tilelang.checkpoint.conversion import Report
+
+__all__ = ["Report", "dequantize", "quantize"]

@@ -1,0 +1,111 @@
+"""Carrying out a plan."""
+
+import math
+import time
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from cann_ops_tilelang import config
+from cann_ops_tilelang.checkpoint.plan import Plan
+from cann_ops_tilelang.checkpoint.ranks import Ranks
+from cann_ops_tilelang.checkpoint.steps import Copy
+from cann_ops_tilelang.checkpoint.target import Target
+
+Progress = Callable[[str, int, int], None]
+
+
+@dataclass(frozen=True)
+class Report:
+    """What a conversion did. Sizes are those of the tensors, in bytes."""
+
+    source_bytes: int
+    target_bytes: int
+    read_bytes: int
+    """The part of the source that this run converted. An interrupted run had done the rest."""
+    seconds: float
+    converted: int
+    """The number of weights."""
+    skipped: list[str]
+    """The modules that the config lists as not quantized."""
+    errors: dict[str, float]
+    """For each weight that was quantized, `‖dequantized − weight‖ / ‖weight‖`, the largest first."""
+
+
+def convert(make_plan: Callable[[], Plan], folder: Path, progress: Progress | None, together: bool) -> Report:
+    ranks = Ranks(together)
+    plans: list[Plan] = []
+    ranks.gather(lambda: plans.append(make_plan()))
+    (plan,), start = plans, time.perf_counter()
+    target = Target(folder, plan)
+
+    def begin() -> list[str]:
+        pending = claim.enter_context(target.claimed())
+        left_out = plan.source.other_weights
+        notes = [f"other copies of the weights are left out: {', '.join(left_out)}"] if left_out else []
+        for message in (*plan.warnings, *notes):
+            warnings.warn(message, stacklevel=6)  # the public function's caller
+        return pending
+
+    def work() -> None:
+        target.require_shared()
+        _write_shards(plan, target, ranks.share({shard: plan.work(shard) for shard in pending}), progress)
+
+    def finish() -> dict[str, float]:
+        errors = target.errors()
+        target.complete()
+        return errors
+
+    with ExitStack() as claim:
+        pending = ranks.first(begin)
+        ranks.gather(work)
+        errors = ranks.first(finish)
+    return Report(
+        source_bytes=sum(tensor.nbytes for tensor in plan.source.tensors.values()),
+        target_bytes=plan.target_bytes,
+        read_bytes=sum(tensor.nbytes for shard in pending for step in plan.shards[shard] for tensor in step.inputs),
+        seconds=time.perf_counter() - start,
+        converted=sum(not isinstance(step, Copy) for step in plan.steps.values()),
+        skipped=plan.skipped,
+        errors=dict(sorted(errors.items(), key=lambda item: -item[1])),
+    )
+
+
+def _write_shards(plan: Plan, target: Target, shards: list[str], progress: Progress | None) -> None:
+    done, total = 0, sum(map(plan.work, shards))
+    for shard in shards:
+        squares: dict[str, list[tuple[float, float]]] = defaultdict(list)
+        pieces = [(step, piece) for step in plan.shards[shard] for piece in step.pieces()]
+        with target.writing(shard) as writer, _workers() as workers:
+            futures = [(step.tensor.name, workers.submit(step.run, piece, writer)) for step, piece in pieces]
+            for name, future in futures:
+                nbytes, sums = future.result()
+                if sums is not None:
+                    squares[name].append(sums)
+                done += nbytes
+                if progress is not None:
+                    progress(shard, done, total)
+        target.acknowledge(shard, {name: _relative_error(sums) for name, sums in squares.items()})
+
+
+@contextmanager
+def _workers() -> Iterator[ThreadPoolExecutor]:
+    """Give threads that each run kernels alone: most of a piece's time is the system's, which OpenMP would wait out."""
+    threads = torch.get_num_threads()
+    workers = ThreadPoolExecutor(config.cpu_threads() + 1, initializer=torch.set_num_threads, initargs=(1,))
+    try:
+        yield workers
+    finally:
+        workers.shutdown(cancel_futures=True)
+        torch.set_num_threads(threads)  # the workers have changed the default of new threads too
+
+
+def _relative_error(squares: list[tuple[float, float]]) -> float:
+    error, energy = map(sum, zip(*squares, strict=True))
+    return math.sqrt(error / energy) if energy else 0.0
