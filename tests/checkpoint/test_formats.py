@@ -1,9 +1,14 @@
 """What a conversion writes."""
 
+import errno
+import os
+from unittest import mock
+
 import pytest
 import torch
 
 from cann_ops_tilelang import checkpoint
+from cann_ops_tilelang.checkpoint import steps
 from cann_ops_tilelang.quant import reference
 
 from .models import INDEX, SCHEMES, contents, edit_json, layers, load, read_json, save, shard_name, weight
@@ -205,5 +210,23 @@ def test_json_as_windows_saves_it(encoding, source, target, tmp_path):
     edit_json(source / INDEX, lambda index: index["weight_map"].update({"layers.0.up.weight": f"./{shard_name(0)}"}))
     for path in source.glob("*.json"):
         path.write_text(path.read_text() + "\r\n", encoding)
+    checkpoint.quantize(source, target, "mxfp8")
+    assert contents(target) == contents(tmp_path / "expected")
+
+
+@pytest.mark.parametrize(("padding", "is_direct"), [(0, True), (0, False), (1, True)])
+def test_large_pieces_of_any_alignment_on_any_file_system(padding, is_direct, tmp_path, target, monkeypatch):
+    """Old writers did not pad the header."""
+    tensors = {"up.weight": weight(700, 1056), "embed.weight": weight(333, 1001)}
+    source = save(tmp_path / "source", tensors)
+    checkpoint.quantize(source, tmp_path / "expected", "mxfp8")
+
+    data = (source / "model.safetensors").read_bytes()
+    length = int.from_bytes(data[:8], "little")
+    header = (length + padding).to_bytes(8, "little") + data[8 : 8 + length] + b" " * padding
+    (source / "model.safetensors").write_bytes(header + data[8 + length :])
+    monkeypatch.setattr(steps, "PIECE_BYTES", 600000)
+    if not is_direct:
+        monkeypatch.setattr(os, "preadv", mock.Mock(side_effect=OSError(errno.EINVAL, "Invalid argument")))
     checkpoint.quantize(source, target, "mxfp8")
     assert contents(target) == contents(tmp_path / "expected")

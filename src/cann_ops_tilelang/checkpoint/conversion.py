@@ -20,6 +20,9 @@ from cann_ops_tilelang.checkpoint.target import Target
 
 Progress = Callable[[str, int, int], None]
 
+_WAITING_WORKERS = 4  # beyond one for each core, since some always wait for the disk
+_MOST_WORKERS = 12  # each holds about 20 MB, and more would only wait for Python's lock
+
 
 @dataclass(frozen=True)
 class Report:
@@ -98,7 +101,8 @@ def _write_shards(plan: Plan, target: Target, shards: list[str], progress: Progr
 def _workers() -> Iterator[ThreadPoolExecutor]:
     """Give threads that each run kernels alone: most of a piece's time is the system's, which OpenMP would wait out."""
     threads = torch.get_num_threads()
-    workers = ThreadPoolExecutor(config.cpu_threads() + 1, initializer=torch.set_num_threads, initargs=(1,))
+    count = min(config.cpu_threads() + _WAITING_WORKERS, _MOST_WORKERS)
+    workers = ThreadPoolExecutor(count, initializer=torch.set_num_threads, initargs=(1,))
     try:
         yield workers
     finally:

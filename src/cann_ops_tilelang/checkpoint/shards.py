@@ -1,13 +1,17 @@
-"""Safetensors files, read and written a piece at a time, so that no shard or tensor is ever whole in memory."""
+"""Safetensors files, read and written a piece at a time, so that no shard or tensor is ever whole in memory.
+
+Large pieces stay out of the page cache too. Filling that with data that is used once costs more than the casts do.
+"""
 
 import json
 import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
@@ -18,6 +22,7 @@ FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 DTYPES = FLOATS | {"F8_E4M3": torch.float8_e4m3fn, "F8_E8M0": torch.uint8, "U8": torch.uint8, "I8": torch.uint8}
 """The types that are computed with, by their names in a header. Tensors of any other are only copied."""
 
+_PAGE, _LARGE = 4096, 256 << 10
 _LENGTH_BYTES = 8
 _METADATA = "__metadata__"
 _LFS_POINTER = b"version https://git-lfs"
@@ -59,16 +64,31 @@ class Stored(Entry):
 
     def read(self, first: int, count: int) -> Tensor:
         """Return `count` of its bytes."""
-        data = cpu.empty((count,), torch.uint8)
-        with naming(self.path), self.path.open("rb") as file:
-            file.seek(self.offset + first)
-            if file.readinto(data.numpy().data) < count:
-                raise ValueError(f"{self.path} has been truncated: it ends inside {self.name}")
+        start, data = self.offset + first, None
+        with naming(self.path):
+            if count >= _LARGE and start % 4 == 0:  # the data is then aligned in memory as it is in the file
+                with suppress(OSError):  # not every file system allows it
+                    data = _read_directly(self.path, start, count)
+            if data is None:
+                data = torch.from_numpy(numpy.fromfile(self.path, numpy.uint8, count, offset=start))
+        if len(data) < count:
+            raise ValueError(f"{self.path} has been truncated: it ends inside {self.name}")
         return data
 
     def rows(self, first: int, count: int) -> Tensor:
         """Return a run of rows as a matrix. Those of a stack of matrices count on."""
         return self.read(first * self.row_bytes, count * self.row_bytes).view(DTYPES[self.dtype]).view(count, -1)
+
+
+def _read_directly(path: Path, start: int, count: int) -> Tensor:
+    """Read past the page cache, which takes whole pages in the file and in memory."""
+    lead = start % _PAGE
+    length = -(-(lead + count) // _PAGE) * _PAGE
+    spare = cpu.empty((length + _PAGE,), torch.uint8)
+    pages = spare[-spare.data_ptr() % _PAGE :][:length]
+    with open(os.open(path, os.O_RDONLY | os.O_DIRECT), "rb", buffering=0) as file:
+        filled = os.preadv(file.fileno(), [pages.numpy().data], start - lead)
+    return pages[lead : min(lead + count, filled)]
 
 
 def read_header(path: Path) -> tuple[dict[str, str], list[Stored]]:
@@ -126,8 +146,9 @@ class Writer:
         written = 0
         while written < len(data):
             written += os.pwrite(self._descriptor, data[written:], offset + written)
-        # This starts the disk on it now. Otherwise all of a shard would wait for the `fsync` at its end.
-        os.posix_fadvise(self._descriptor, offset, written, os.POSIX_FADV_DONTNEED)
+        if written >= _LARGE:
+            # This starts the disk on the file's dirty pages, and frees those that it has finished.
+            os.posix_fadvise(self._descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 @contextmanager

@@ -11,7 +11,8 @@ from cann_ops_tilelang.checkpoint.cpu import squares
 from cann_ops_tilelang.checkpoint.schemes import Scheme, scale_shape
 from cann_ops_tilelang.checkpoint.shards import DTYPES, Entry, Stored, Writer
 
-PIECE_BYTES = 4 << 20
+PIECE_BYTES = 7 << 20
+"""Large, to spread Python's cost, but under the size from which a cast writes past the caches."""
 
 
 class Piece(NamedTuple):
