@@ -58,7 +58,7 @@ def convert(make_plan: Callable[[], Plan], folder: Path, progress: Progress | No
 
     def work() -> None:
         target.require_shared()
-        _write_shards(plan, target, ranks.share({shard: plan.work(shard) for shard in pending}), progress)
+        _write_shards(plan, target, pending, ranks, progress)
 
     def finish() -> dict[str, float]:
         errors = target.errors()
@@ -80,9 +80,12 @@ def convert(make_plan: Callable[[], Plan], folder: Path, progress: Progress | No
     )
 
 
-def _write_shards(plan: Plan, target: Target, shards: list[str], progress: Progress | None) -> None:
+def _write_shards(plan: Plan, target: Target, pending: list[str], ranks: Ranks, progress: Progress | None) -> None:
+    shards = ranks.share({shard: plan.work(shard) for shard in pending})
     done, total = 0, sum(map(plan.work, shards))
     for shard in shards:
+        if ranks.has_failure():
+            return
         squares: dict[str, list[tuple[float, float]]] = defaultdict(list)
         pieces = [(step, piece) for step in plan.shards[shard] for piece in step.pieces()]
         with target.writing(shard) as writer, _workers() as workers:

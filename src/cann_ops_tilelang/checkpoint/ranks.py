@@ -11,6 +11,7 @@ from torch import distributed
 
 # A rank may wait for all of another's shards. If that one dies, the launcher ends the others.
 _PATIENCE = timedelta(days=7)
+_FAILED = "failed"
 _conversions = itertools.count()
 
 
@@ -33,6 +34,7 @@ class Ranks:
         try:
             result = action()
         except Exception as error:
+            self._store.set(_FAILED, "")
             self._exchange(self._store, {"error": str(error)})
             raise
         outcomes = self._exchange(self._store, {"result": result})
@@ -44,6 +46,10 @@ class Ranks:
     def first(self, action: Callable[[], Any]) -> Any:
         """Run `action` on rank 0, and return its result on all."""
         return self.gather(action if self.rank == 0 else lambda: None)[0]
+
+    def has_failure(self) -> bool:
+        """Tell whether another rank has failed, and waits in `gather` for this one."""
+        return self._store is not None and self._store.check([_FAILED])
 
     def share(self, sizes: dict[str, int]) -> list[str]:
         """Divide work evenly, the same way on every rank, and return this rank's part."""

@@ -69,7 +69,7 @@ class Stored(Entry):
             if count >= _LARGE and start % 4 == 0:  # the data is then aligned in memory as it is in the file
                 with suppress(OSError):  # not every file system allows it
                     data = _read_directly(self.path, start, count)
-            if data is None:
+            if data is None or len(data) < count:
                 data = torch.from_numpy(numpy.fromfile(self.path, numpy.uint8, count, offset=start))
         if len(data) < count:
             raise ValueError(f"{self.path} has been truncated: it ends inside {self.name}")

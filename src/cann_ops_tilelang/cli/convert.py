@@ -1,5 +1,6 @@
 """`ops-tilelang quantize` and `dequantize`."""
 
+import gc
 import os
 import warnings
 from collections.abc import Callable
@@ -53,6 +54,7 @@ def dequantize(
 
 
 def _run(conversion: Callable[..., checkpoint.Report], target: Path) -> None:
+    gc.freeze()  # or the collector would go through all that PyTorch has imported, also at exit
     is_first = not is_torchelastic_launched() or os.environ["RANK"] == "0"
     shows_bar = is_first and common.err.is_terminal
     columns = progress.BarColumn(20), progress.DownloadColumn(), progress.TimeRemainingColumn()
