@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 from unittest import mock
 
 import pytest
@@ -134,6 +135,7 @@ KEPT = [
     *("model.embed_tokens", "embed", "transformer.wte", "tok_emb", "shared", "model.layers.0.engram.embed"),
     *("lm_head", "head", "output", "score", "model.layers.61.shared_head.head", "a_row_for_each_token"),
     *("layers.0.q_norm", "layers.0.ln_1", "layers.0.mlp.gate", "layers.0.mlp.router.layer", "layers.0.attn_hc.fn"),
+    *("layers.0.attn.compressor.wgate", "layers.0.attn.indexer.weights_proj", "block.0.layer.1.DenseReluDense.wo"),
 ]
 QUANTIZED = [
     *("layers.0.mlp.gate_proj", "layers.0.attn.wgate", "layers.0.mlp.shared_experts.w1", "layers.0.experts.7.w2"),
@@ -141,6 +143,7 @@ QUANTIZED = [
 ]
 
 
+@pytest.mark.filterwarnings("ignore:transformers may not load")
 def test_only_linear_layers_are_quantized(tmp_path, target):
     tensors = {
         f"{name}.weight": weight(9 if "_each_" in name or "_as_" in name else 8, 32) for name in KEPT + QUANTIZED
@@ -151,7 +154,9 @@ def test_only_linear_layers_are_quantized(tmp_path, target):
     report = checkpoint.quantize(save(tmp_path / "source", tensors | others | unlisted, vocab_size=9), target, "mxfp8")
     assert report.errors.keys() == {f"{name}.weight" for name in QUANTIZED}
     ignored = read_json(target / "config.json")["quantization_config"]["ignore"]
-    assert ignored == report.skipped == sorted([*KEPT, "layers.0.hc_attn_fn", "norm", "conv"])
+    names, patterns = ignored[: len(report.skipped)], [each[3:] for each in ignored if each.startswith("re:")]
+    assert names == report.skipped == sorted([*KEPT, "layers.0.hc_attn_fn", "norm", "conv"])
+    assert [name for name in KEPT + QUANTIZED if any(re.match(each, f"moved.{name}") for each in patterns)] == KEPT
     kept = {name: each for name, each in (tensors | others | unlisted).items() if name not in report.errors}
     torch.testing.assert_close({name: load(target)[name] for name in kept}, kept, rtol=0, atol=0)
 
@@ -173,18 +178,32 @@ def test_what_a_loader_cannot_take_is_pointed_out(tmp_path):
     with stacked, pytest.warns(UserWarning, match=r"partial blocks of 128 x 128.* b.weight \[128, 80\]") as caught:
         checkpoint.quantize(source, tmp_path / "fp8", "fp8-block")
     assert caught[0].filename == __file__
-    with pytest.warns(UserWarning, match="no multiple of 32 .* b.weight"):
+    experts = pytest.warns(UserWarning, match="expects all routed experts .* mlp.experts.down_proj")
+    with experts, pytest.warns(UserWarning, match="no multiple of 32 .* b.weight"):
         report = checkpoint.quantize(source, tmp_path / "mx", "mxfp4", skip="experts")
     assert report.skipped == ["b", "lm_head", "mlp.experts"]
+    with pytest.warns(UserWarning, match=r"with dtype=torch.bfloat16: a.weight"):
+        checkpoint.quantize(save(tmp_path / "wide", {"a.weight": torch.ones(8, 32)}), tmp_path / "wide mx", "mxfp8")
+
+
+def test_the_mx_rules_lose_less_than_the_ocp_rule(tmp_path):
+    x = torch.randn(256, 256).bfloat16()
+    source = save(tmp_path / "source", {"up.weight": x})
+    for scheme, element in (("mxfp8", FP8), ("mxfp4", FP4)):
+        ocp = reference.dynamic_mx_dequant(*reference.dynamic_mx_quant(x, dst_type=element), src_type=element)
+        (error,) = checkpoint.quantize(source, tmp_path / scheme, scheme).errors.values()
+        assert error < (ocp - x).float().norm() / x.float().norm()
 
 
 def test_other_files_are_copied_but_other_weights_are_not(source, target, tmp_path):
     copied = ["tokenizer.json", ".gitattributes", "training_args.bin", "inference/model.py"]
-    for name in [*copied, "pytorch_model.bin", "original/params.json", "model-old.safetensors", ".git/HEAD"]:
+    left = ["pytorch_model.bin", "original/params.json", "model-old.safetensors", ".git/HEAD", "optimizer.pt"]
+    for name in [*copied, *left, "checkpoint-500/model.safetensors", "checkpoint-500/config.json"]:
         (source / name).parent.mkdir(exist_ok=True)
         (source / name).write_text(name)
     before = contents(source)
-    with pytest.warns(UserWarning, match="left out: model-old.safetensors, original/params.json, pytorch_model.bin"):
+    named = "checkpoint-500/, model-old.safetensors, optimizer.pt, original/, pytorch_model.bin"
+    with pytest.warns(UserWarning, match=f"left out: {named}$"):
         checkpoint.quantize(source, target, "mxfp8")
     assert contents(target).keys() == {*copied, "inference", "config.json", INDEX, *map(shard_name, range(3))}
     assert all((target / name).read_text() == name for name in copied)

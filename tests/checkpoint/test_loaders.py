@@ -15,15 +15,16 @@ transformers = pytest.importorskip("transformers", minversion="5.8.1")
 pytest.importorskip("accelerate")
 pytest.importorskip("compressed_tensors")
 
+SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 2}
+
 
 def small_llama():
-    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 2}
-    config = transformers.LlamaConfig(vocab_size=99, tie_word_embeddings=True, initializer_range=0.2, **sizes)
+    config = transformers.LlamaConfig(vocab_size=99, tie_word_embeddings=True, initializer_range=0.2, **SIZES)
     return transformers.LlamaForCausalLM(config).bfloat16()
 
 
-def loaded(folder):
-    model, info = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+def loaded(folder, kind=transformers.AutoModelForCausalLM):
+    model, info = kind.from_pretrained(folder, output_loading_info=True)
     assert not any(info.values()), info
     return model
 
@@ -43,6 +44,40 @@ def test_transformers_loads_each_scheme_to_the_values_that_we_dequantize(scheme,
     plain, quantized, back = (loss(folder, ids) for folder in (tmp_path / "source", target, tmp_path / "back"))
     assert quantized == back != plain
     assert quantized == pytest.approx(plain, 0.1)
+
+
+def llava():
+    vision = transformers.CLIPVisionConfig(image_size=8, patch_size=4, **SIZES)
+    config = transformers.LlavaConfig(vision_config=vision, text_config=small_llama().config, image_token_index=98)
+    return transformers.LlavaForConditionalGeneration(config)
+
+
+def mixtral():
+    config = transformers.MixtralConfig(vocab_size=99, num_key_value_heads=2, num_local_experts=2, **SIZES)
+    return transformers.MixtralForCausalLM(config)
+
+
+def bert():
+    return transformers.BertForMaskedLM(transformers.BertConfig(vocab_size=99, **SIZES))
+
+
+@pytest.mark.level(1)
+@pytest.mark.parametrize(
+    ("build", "scheme", "skip"),
+    [
+        *((llava, scheme, "vision_tower") for scheme in SCHEMES),
+        *((bert, scheme, ()) for scheme in SCHEMES),
+        *((mixtral, "fp8-block", ()), (mixtral, "fp8-block", "experts"), (mixtral, "mxfp4", ())),
+    ],
+)
+@torch.no_grad()
+def test_models_whose_modules_are_renamed_tied_or_joined_as_they_load(build, scheme, skip, tmp_path, target):
+    model, ids = build().bfloat16(), torch.randint(98, (1, 9))
+    model.save_pretrained(tmp_path / "source")
+    checkpoint.quantize(tmp_path / "source", target, scheme, block=32, skip=skip)
+    checkpoint.dequantize(target, tmp_path / "back")
+    quantized, back = (loaded(folder, type(model))(ids).logits for folder in (target, tmp_path / "back"))
+    torch.testing.assert_close(quantized, back)
 
 
 @pytest.mark.parametrize("preset", ["MXFP8A16", "MXFP4A16", "MXFP4"])

@@ -117,7 +117,7 @@ def test_the_thread_count_changes_no_byte_and_is_restored(source, tmp_path):
 
 
 TWO_RANKS = """
-import os, pathlib
+import datetime, os, pathlib, time, warnings
 from cann_ops_tilelang import checkpoint
 from cann_ops_tilelang.cli import app
 
@@ -127,6 +127,12 @@ try:
     checkpoint.quantize("broken", "nothing", "mxfp8")
 except (ValueError, RuntimeError) as error:
     pathlib.Path("rank" + os.environ["RANK"]).write_text(f"{len(shards)} {error}")
+
+checkpoint.ranks._LATE = datetime.timedelta(milliseconds=50)
+warnings.showwarning = lambda message, *_: pathlib.Path("late").write_text(str(message))
+while os.environ["RANK"] == "1" and not os.path.exists("late"):
+    time.sleep(0.01)
+checkpoint.quantize("source", "after a wait", "fp8-block")
 app(["dequantize", "fp8", "back"])
 """
 
@@ -142,6 +148,8 @@ def test_two_ranks_write_the_bytes_of_one_and_fail_together(source, tmp_path, py
     assert result.returncode == 0, result.stderr
     for name in ("fp8", "back"):
         assert contents(tmp_path / name) == contents(tmp_path / f"one {name}")
+    assert "pass distributed=False" in (tmp_path / "late").read_text()
+    assert contents(tmp_path / "after a wait") == contents(tmp_path / "one fp8")
     assert result.stdout.count("3 weights converted") == 1
     assert (tmp_path / "rank0").read_text().startswith("2 rank 1 failed: layers.1.up.weight")
     assert (tmp_path / "rank1").read_text().startswith("1 layers.1.up.weight")

@@ -13,8 +13,11 @@ def block_trip(fmt, block, **options):
     return lambda x: reference.cast_back(reference.per_block_cast(x, fmt, block, **options), "bf16", block)
 
 
-def mx_trip(element):
-    return lambda x: reference.dynamic_mx_dequant(*reference.dynamic_mx_quant(x, dst_type=element), src_type=element)
+def mx_trip(element, **rule):
+    def trip(x):
+        return reference.dynamic_mx_dequant(*reference.dynamic_mx_quant(x, dst_type=element, **rule), src_type=element)
+
+    return trip
 
 
 @pytest.mark.parametrize(
@@ -25,8 +28,9 @@ def mx_trip(element):
         ({"block_size": (128, 128)}, block_trip("e4m3", (128, 128))),
         ({"fmt": "mxfp8"}, mx_trip(FP8)),
         ({"fmt": "mxfp4"}, mx_trip(FP4)),
+        ({"fmt": "mxfp4", "scale_alg": 2, "dst_type_max": 7}, mx_trip(FP4, scale_alg=2, dst_type_max=7)),
     ],
-    ids=["default", "e2m1", "blocks", "mxfp8", "mxfp4"],
+    ids=["default", "e2m1", "blocks", "mxfp8", "mxfp4", "as-stored"],
 )
 def test_the_values_are_cast_and_the_gradient_is_not(options, expected, assert_same):
     x, grad = torch.randn(2, 128, 200).bfloat16().requires_grad_(), torch.randn(2, 128, 200).bfloat16()
@@ -48,6 +52,7 @@ def test_any_leading_sizes(shape, fmt):
     [
         (torch.ones(4, 32), {"fmt": "int8"}, ValueError, "fmt must"),
         (torch.ones(4, 32).double(), {}, TypeError, "x must"),
+        (torch.ones(4, 32), {"scale_alg": 1}, ValueError, "for the MX formats"),
         (torch.ones(()), {}, ValueError, "x must"),
         (torch.ones(4, 32), {"fmt": "mxfp8", "block_size": (1, 32)}, TypeError, "block_size must be an int"),
         (torch.ones(4, 32), {"block_size": 0}, ValueError, "block_size"),

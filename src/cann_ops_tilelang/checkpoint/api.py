@@ -43,6 +43,7 @@ def quantize(
     Raises:
         ValueError: The source is damaged, already quantized or not finite, or an option is wrong.
         OSError: A file is missing, the target is taken, or the disk is full.
+        RuntimeError: One of these has happened on another rank.
     """
     chosen, patterns = scheme_named(scheme, block), [skip] if isinstance(skip, str) else list(skip)
     folder, together = Path(target).expanduser(), _is_together(distributed)

@@ -50,7 +50,7 @@ def convert(make_plan: Callable[[], Plan], folder: Path, progress: Progress | No
 
     def begin() -> list[str]:
         pending = claim.enter_context(target.claimed())
-        left_out = plan.source.other_weights
+        left_out = sorted({"".join(name.partition("/")[:2]) for name in plan.source.other_weights})
         notes = [f"other copies of the weights are left out: {', '.join(left_out)}"] if left_out else []
         for message in (*plan.warnings, *notes):
             warnings.warn(message, stacklevel=6)  # the public function's caller

@@ -57,6 +57,8 @@ def _reader(source: Source) -> _Reader:
     if method != "fp8":
         raise ValueError(f"{path} has the quant_method {method!r}; only 'fp8' and 'compressed-tensors' can be read")
     block = config.get("weight_block_size", [128, 128])
+    if block is None or any(name.endswith(".weight_scale") for name in source.tensors):
+        raise ValueError(f"{source.folder} has FP8 with a scale for each tensor or row; only blocks can be read")
     if not (isinstance(block, list) and len(block) == 2 and all(type(size) is int and size > 0 for size in block)):
         raise ValueError(f"the weight_block_size in {path} must be two positive integers, got {block}")
     return lambda tensor: _deepseek(tensor, Fp8Block((block[0], block[1])))

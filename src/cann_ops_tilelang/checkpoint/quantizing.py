@@ -1,32 +1,15 @@
-"""The plan of a quantization: which tensors are the weights of linear layers.
+"""The plan of a quantization."""
 
-No model is built, so that any architecture can be converted. The names and shapes decide.
-"""
-
-import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 
 from cann_ops_tilelang import config
+from cann_ops_tilelang.checkpoint import layers
 from cann_ops_tilelang.checkpoint.plan import QUANTIZATION, Plan, quantization_of, sections
 from cann_ops_tilelang.checkpoint.schemes import MX_BLOCK, Mx, Scheme
-from cann_ops_tilelang.checkpoint.shards import FLOATS, Stored
+from cann_ops_tilelang.checkpoint.shards import Stored
 from cann_ops_tilelang.checkpoint.source import CONFIG, Source
 from cann_ops_tilelang.checkpoint.steps import Copy, Encode, Step
-
-_WEIGHT, _HEAD = ".weight", "lm_head"
-
-# Searched for in a module's name, in lower case.
-_KEPT = re.compile(
-    r"""
-      embed | (^|[._]) (emb|wte|wpe) (\.|$) | (^|\.) shared $ | relative_attention_bias  # embeddings
-    | (^|[._]) head $ | (^|\.) (lm_head|score|classifier|qa_outputs|pooler) (\.|$) | ^output $  # output heads
-    | norm [^.]* $ | (^|[._]) ln (_\w+|\d*) $  # norms
-    | router | (^|\.) (gate|wg|shared_expert_gate) $  # routers
-    | (^|[._]) m?hc ([._]|$) | hyper_?connection  # mHC
-    """,
-    re.VERBOSE,
-)
 
 # The linear layers of these are `Conv1D`, whose weight is [K, N].
 _TRANSPOSED_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
@@ -36,9 +19,9 @@ def plan_quantizing(source: Source, scheme: Scheme, skip: Sequence[str]) -> Plan
     _require_plain(source)
     chosen = _named_by(skip, source)
     tensors = source.tensors.values()
-    weights = [tensor for tensor in tensors if _is_linear(tensor, source) and tensor.name not in chosen]
+    weights = [tensor for tensor in tensors if layers.is_linear(tensor, source) and tensor.name not in chosen]
     ragged = [weight for weight in weights if weight.shape[0] % scheme.block[0] or weight.shape[1] % scheme.block[1]]
-    stacks = [tensor for tensor in tensors if _is_stack_of_experts(tensor)]
+    stacks = [tensor for tensor in tensors if layers.is_stack_of_experts(tensor)]
     warnings = []
     if ragged and isinstance(scheme, Mx):
         weights = [weight for weight in weights if weight.shape[1] % MX_BLOCK == 0]
@@ -56,20 +39,26 @@ def plan_quantizing(source: Source, scheme: Scheme, skip: Sequence[str]) -> Plan
     steps: dict[str, Step] = {tensor.name: Copy(tensor) for tensor in tensors}
     steps |= {weight.name: Encode(weight, scheme) for weight in weights}
     _require_free_names(steps, source)
-    skipped = _listed([step.tensor for step in steps.values() if isinstance(step, Copy)])
+    skipped = layers.kept_modules(source, weights)
+    if isinstance(scheme, Mx):
+        warnings += _limits_of_transformers(scheme, weights, source)
+    account = scheme.config(skipped, layers.endings(skipped, weights))
     options = {"scheme": repr(scheme), "skip": sorted(chosen), "clamp": config.get_amax_clamp_for_quant("e4m3")}
-    return Plan(source, steps, source.config | {QUANTIZATION: scheme.config(skipped)}, options, skipped, warnings)
+    return Plan(source, steps, source.config | {QUANTIZATION: account}, options, skipped, warnings)
 
 
-def _listed(kept: list[Stored]) -> list[str]:
-    """Name the weights and matrices that stay, as loaders know them: by their module, if they are all of it."""
-    names = {_HEAD}  # one that is tied to the embedding is in no file
-    for tensor in kept:
-        if _is_stack_of_experts(tensor):
-            names.add(tensor.name.rpartition("experts.")[0] + "experts")
-        elif tensor.name.endswith(_WEIGHT) or len(tensor.shape) > 1:
-            names.add(tensor.name.removesuffix(_WEIGHT))
-    return sorted(names)
+def _limits_of_transformers(scheme: Mx, weights: list[Stored], source: Source) -> Iterator[str]:
+    """The files are right, but its loader of compressed-tensors takes only some."""
+    if wide := [weight for weight in weights if weight.dtype != "BF16"]:
+        yield f"transformers reads MX weights as bf16, so load the result with dtype=torch.bfloat16: {_some(wide)}"
+    names = {weight.name for weight in weights}
+    experts = [tensor for tensor in source.tensors.values() if layers.experts_of(tensor) and len(tensor.shape) > 1]
+    kept = [expert for expert in experts if expert.name not in names]
+    if experts and (kept or scheme.bits == 8):
+        yield (
+            "transformers may not load this: under MX it expects all routed experts to be quantized, in mxfp4; "
+            f"fp8-block has no such limit: {_some(kept or experts)}"
+        )
 
 
 def _require_plain(source: Source) -> None:
@@ -96,7 +85,11 @@ def _named_by(patterns: Sequence[str], source: Source) -> set[str]:
     """Return the tensors in whose name a pattern matches a run of whole parts."""
     chosen: set[str] = set()
     for pattern in patterns:
-        names = [name for name in (*source.tensors, _HEAD + _WEIGHT) if fnmatchcase(f".{name}.", f"*.{pattern}.*")]
+        names = [
+            name
+            for name in (*source.tensors, layers.HEAD + layers.WEIGHT)
+            if fnmatchcase(f".{name}.", f"*.{pattern}.*")
+        ]
         if not names:
             raise ValueError(
                 f"the skip pattern {pattern!r} matches no tensor of {source.folder}; it is a glob over whole parts of "
@@ -104,19 +97,6 @@ def _named_by(patterns: Sequence[str], source: Source) -> set[str]:
             )
         chosen.update(names)
     return chosen
-
-
-def _is_linear(tensor: Stored, source: Source) -> bool:
-    if not (tensor.name.endswith(_WEIGHT) and len(tensor.shape) == 2 and tensor.dtype in FLOATS and tensor.nbytes):
-        return False
-    module = tensor.name.removesuffix(_WEIGHT)
-    is_in_a_layer = any(part.isdigit() for part in module.split("."))
-    has_a_row_per_token = any(section.get("vocab_size") == tensor.shape[0] for section in sections(source.config))
-    return not _KEPT.search(module.lower()) and (is_in_a_layer or not has_a_row_per_token)
-
-
-def _is_stack_of_experts(tensor: Stored) -> bool:
-    return len(tensor.shape) == 3 and "experts." in tensor.name
 
 
 def _some(tensors: list[Stored]) -> str:

@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import warnings
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -11,6 +12,7 @@ from torch import distributed
 
 # A rank may wait for all of another's shards. If that one dies, the launcher ends the others.
 _PATIENCE = timedelta(days=7)
+_LATE = timedelta(minutes=1)
 _FAILED = "failed"
 _conversions = itertools.count()
 
@@ -25,6 +27,7 @@ class Ranks:
             store.set_timeout(_PATIENCE)
             attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
             self._store = distributed.PrefixStore(f"ops-tilelang/{attempt}/{next(_conversions)}", store)
+            self._arrive(self._store)
         self._rounds = itertools.count()
 
     def gather(self, action: Callable[[], Any]) -> list[Any]:
@@ -60,6 +63,17 @@ class Ranks:
             if rank == self.rank:
                 own.append(name)
         return sorted(own)
+
+    def _arrive(self, store: distributed.Store) -> None:
+        store.set(f"arrived/{self.rank}", "")
+        try:
+            store.wait([f"arrived/{rank}" for rank in range(self.count)], _LATE)
+        except distributed.DistStoreError:
+            warnings.warn(
+                f"rank {self.rank} is waiting for the other ranks to make the same call; to convert on one rank alone, "
+                "pass distributed=False",
+                stacklevel=5,  # the public function's caller
+            )
 
     def _exchange(self, store: distributed.Store, outcome: dict[str, Any]) -> list[dict[str, Any]]:
         number = next(self._rounds)

@@ -1,5 +1,6 @@
 """The stored forms of a quantized weight."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,7 +31,8 @@ class Fp8Block:
         scales = scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales
         return quant.cast_back((codes, scales.float()), _OUTPUT_NAMES[dtype], self.block)
 
-    def config(self, skipped: list[str]) -> dict[str, Any]:
+    def config(self, skipped: list[str], endings: list[str]) -> dict[str, Any]:
+        """transformers renames the modules of this list itself."""
         return {
             "quant_method": "fp8",
             "fmt": "e4m3",
@@ -74,7 +76,7 @@ class Mx:
             scales = torch.nn.functional.pad(scales, (0, 1))
         return quant.dynamic_mx_dequant(codes, scales.unflatten(1, (-1, 2)), src_type=self._element, out_dtype=dtype)
 
-    def config(self, skipped: list[str]) -> dict[str, Any]:
+    def config(self, skipped: list[str], endings: list[str]) -> dict[str, Any]:
         """Only the weights are quantized, which runs on any hardware."""
         name = "mxfp8-quantized" if self.bits == 8 else "mxfp4-pack-quantized"
         weights = {"num_bits": self.bits, **MX_WEIGHTS, "dynamic": False, "scale_dtype": "torch.uint8"}
@@ -83,7 +85,7 @@ class Mx:
             "format": name,
             "quantization_status": "compressed",
             "config_groups": {"group_0": {"targets": ["Linear"], "format": name, "weights": weights}},
-            "ignore": skipped,
+            "ignore": [*skipped, *(rf"re:(.*\.)?{re.escape(ending)}$" for ending in endings)],
         }
 
     @property

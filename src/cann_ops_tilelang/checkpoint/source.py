@@ -14,10 +14,11 @@ CONFIG, INDEX, SINGLE_FILE = "config.json", "model.safetensors.index.json", "mod
 STAGING = ".unfinished"
 """The folder that a target has until it is complete."""
 
-# Further copies of the weights, which a converted model must not carry along.
+# Further copies of the weights and a trainer's state, which a converted model must not carry along.
 _OTHER_FORMATS = (
     *("pytorch_model*", "tf_model*", "flax_model*", "rust_model*", "consolidated*"),
     *("*.gguf", "*.onnx", "*.onnx_data", "*.tflite", "onnx/*", "openvino/*", "coreml/*", "original/*"),
+    *("checkpoint-[0-9]*/*", "global_step[0-9]*/*", "optimizer*.pt", "optimizer*.bin", "*.ckpt"),
 )
 _UNLISTED_SHARDS = ("model*.safetensors", "model*.safetensors.index*.json")
 _NOT_THE_MODELS = (".git", ".cache", "lost+found", STAGING)
