@@ -3,6 +3,8 @@
 set -euo pipefail
 source "$(dirname "$0")/environment.sh"
 
+simulators=(--backend ascend-sim --backend cuda-sim)
+
 task_lint() {
   ruff check .
   ruff format --check .
@@ -10,10 +12,10 @@ task_lint() {
   mypy
 }
 
-# The tests that need no device, and the simulator's counts against their baselines.
+# The tests that need no device, and the simulators' counts against their baselines.
 task_cpu() {
-  scripts/run_test.sh --backend cpu --backend ascend-sim
-  python -m pytest --run-benchmark -m benchmark --backend ascend-sim --numprocesses auto --dist worksteal
+  scripts/run_test.sh --backend cpu "${simulators[@]}"
+  python -m pytest --run-benchmark -m benchmark "${simulators[@]}" --numprocesses auto --dist worksteal
 }
 
 task_wheel() (
@@ -25,7 +27,7 @@ task_wheel() (
   cd "$scratch"
   export PYTHONPATH=$scratch/site OPS_TILELANG_CACHE_DIR=$scratch/cache
   [[ $(python -c 'import cann_ops_tilelang as ops; print(ops.__file__)') == "$scratch"/site/* ]] || exit
-  for backend in cpu ascend-sim; do
+  for backend in cpu ascend-sim cuda-sim; do
     site/bin/ops-tilelang check expand_to_mhc_forward --case tokens=1, --backend "$backend"
   done
 )
@@ -36,11 +38,22 @@ task_npu() {
   done
 }
 
+# In the active environment, from the source tree, with no network. Most of its time is nvcc's and Inductor's, so the
+# tests and a first pass of the benchmark build in parallel. Only the second pass, which has the GPU to itself, counts.
+task_gpu() (
+  export PYTHONPATH=$root/src${PYTHONPATH:+:$PYTHONPATH}
+  bench=(python -m cann_ops_tilelang bench --backend cuda --tokens 8192)
+  python -m pytest -m 'not sweep and not benchmark' --backend cuda --numprocesses auto --dist worksteal
+  python -c 'from cann_ops_tilelang.evaluation.cases import OPERATORS; print(*OPERATORS)' |
+    xargs --max-args 3 --max-procs 8 "${bench[@]}" >/dev/null 2>&1 || true
+  "${bench[@]}"
+)
+
 task_benchmark() {
   OPS_TILELANG_RUN_BENCHMARK=1 scripts/run_test.sh
 }
 
-# Lowering at model widths, real weights, and the simulator beside TileKernels, of which only the Python files are read.
+# Lowering and nvcc at model widths, real weights, and the simulator beside TileKernels, of which only the Python files are read.
 task_sweep() {
   python -m pip install --quiet --no-deps --ignore-requires-python tile-kernels==2.1.0
   scripts/run_test.sh -m sweep
@@ -56,11 +69,11 @@ task_all() {
 (($#)) || set -- "${OPS_TILELANG_CI_TASK:-all}"
 for task; do
   if ! declare -F "task_$task" >/dev/null; then
-    echo "There is no task '$task'. Choose from lint, cpu, wheel, npu, benchmark, sweep and all." >&2
+    echo "There is no task '$task'. Choose from lint, cpu, wheel, npu, gpu, benchmark, sweep and all." >&2
     exit 2
   fi
 done
-prepare_environment requirements-dev.txt
+[[ $* == gpu ]] || prepare_environment requirements-dev.txt
 cd "$root"
 for task; do
   echo "== $task"

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from cann_ops_tilelang.backends.cpu import isa
+from cann_ops_tilelang.backends.simulation import SIMULATED
 from cann_ops_tilelang.evaluation import compare, targets
 from cann_ops_tilelang.testing.params import for_backend
 
@@ -25,10 +26,11 @@ OTHER_ISAS = ("avx2", "portable")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_itemcollected(item):
-    """The tests of Ascend's own files are the simulator's, unless they say otherwise."""
-    is_ascends = item.path.parent.name == "ascend" or item.path.stem.endswith("_ascend")
-    if is_ascends and not (item.get_closest_marker("backend") or item.get_closest_marker("npu")):
-        item.add_marker(pytest.mark.backend("ascend-sim"))
+    """The tests of an accelerator's own files are its simulator's, unless they say otherwise."""
+    for backend in SIMULATED:
+        is_its_own = item.path.parent.name == backend or item.path.stem.endswith(f"_{backend}")
+        if is_its_own and not (item.get_closest_marker("backend") or item.get_closest_marker("npu")):
+            item.add_marker(pytest.mark.backend(f"{backend}-sim"))
 
 
 @pytest.fixture

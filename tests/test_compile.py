@@ -182,7 +182,8 @@ def test_an_invalid_setting_raises_in_an_existing_cpu_graph(monkeypatch):
         compiled(torch.ones(1, 128))
 
 
-def test_the_core_count_can_be_read_in_a_graph():
+def test_the_core_count_can_be_read_in_a_graph(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     compiled = torch.compile(lambda x: x.new_zeros(config.get_num_vector_cores()), fullgraph=True, backend="aot_eager")
     for threads in (1, 2, 1):
         torch.set_num_threads(threads)

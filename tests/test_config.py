@@ -9,7 +9,8 @@ from cann_ops_tilelang import config
 CORES = "OPS_TILELANG_NUM_VECTOR_CORES"
 
 
-def test_the_cpu_has_pytorchs_threads_as_cores():
+def test_the_cpu_has_pytorchs_threads_as_cores(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     torch.set_num_threads(3)
     assert (config.get_num_ai_cores(device_index=None), config.cpu_threads()) == (3, 3)
     config.set_num_ai_cores(2)

@@ -1,5 +1,7 @@
 """Every case of the list against its reference, on every back end."""
 
+from contextlib import nullcontext, suppress
+
 import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
@@ -38,6 +40,13 @@ def on_ascend():
             yield for_case(case, backend, level=1 if index == 2 else 2, cores="fewer")
 
 
+def on_cuda():
+    """Most widths are a kernel of their own. Level 0 simulates an operator's case without tokens, and one with many."""
+    for case in CHECKS:
+        yield for_case(case, "cuda-sim", level=0 if case.operator.checks.index(case.variant) in (0, 2) else 1)
+        yield for_case(case, "cuda", level=0 if case.variant.portable else 1)
+
+
 def with_tokens(operator, tokens):
     """Return the operator's first benchmark, at another token count."""
     return benchmark.with_tokens(Case(operator, operator.benchmarks[0]), tokens)
@@ -46,6 +55,12 @@ def with_tokens(operator, tokens):
 def run(operator, arguments):
     own = map_tensors(lambda _, tensor: tensor.clone(), arguments)
     return operator.outputs(own, operator.function(**own))
+
+
+def assert_right_or_refused(case, device, seed):
+    """A case that is not portable may lie beyond a kernel's limits, and then a refusal is the right answer."""
+    with nullcontext() if case.variant.portable else suppress(NotImplementedError):
+        assert checking.case_faults(case, device, seed) == []
 
 
 def test_every_public_operator_is_in_the_list():
@@ -67,11 +82,12 @@ def test_ascend(case, device, cores, monkeypatch, seed):
     available = config.get_num_vector_cores()
     count = {"all": available, "fewer": available - 2 * 19}.get(cores, cores)
     monkeypatch.setenv("OPS_TILELANG_NUM_VECTOR_CORES", str(max(count, case.parameters.get("partials", 1))))
-    try:
-        assert checking.case_faults(case, device, seed) == []
-    except NotImplementedError:
-        if case.variant.portable:  # the others may lie beyond a kernel's limits, and then this is the right answer
-            raise
+    assert_right_or_refused(case, device, seed)
+
+
+@pytest.mark.parametrize(("case", "device"), list(on_cuda()), indirect=["device"])
+def test_cuda(case, device, seed):
+    assert_right_or_refused(case, device, seed)
 
 
 @each_operator
@@ -123,6 +139,14 @@ def test_the_rival_in_benchmarks_computes_the_same(case, device):
     actual = operator.outputs(arguments, (operator.formula or operator.reference)(**arguments))
     for name in expected:
         assert compare.judge(operator, arguments, name, actual[name], expected[name]) == ""
+
+
+@pytest.mark.parametrize(("case", "device"), list(map(for_case, BENCHMARKS)), indirect=["device"])
+def test_the_rival_in_benchmarks_stays_on_the_device_of_its_inputs(case, device):
+    operator = case.operator
+    arguments = map_tensors(lambda _, tensor: tensor.to("meta"), benchmark.with_tokens(case, 2).arguments())
+    outputs = operator.outputs(arguments, (operator.formula or operator.reference)(**arguments))
+    assert all(output.is_meta for output in outputs.values())
 
 
 @pytest.mark.benchmark

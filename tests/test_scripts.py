@@ -66,6 +66,12 @@ def test_the_npu_task_runs_under_both_targets(script):
     assert script("run_ci.sh", "npu", statuses="target=auto=1")[0] == 1
 
 
+def test_the_gpu_task_tests_and_then_benchmarks(script):
+    status, calls = script("run_ci.sh", "gpu", OPS_TILELANG_NO_VENV="0")
+    assert (status, "--backend cuda " in calls[0], "bench --backend cuda --tokens 8192" in calls[-1]) == (0, True, True)
+    assert [script("run_ci.sh", "gpu", statuses=f"{stage}=1")[0] for stage in ("pytest", "tokens")] == [1, 1]
+
+
 def test_the_benchmark_task_runs_only_benchmarks(script):
     status, (call,) = script("run_ci.sh", "benchmark", statuses="pytest=1")
     assert (status, "--run-benchmark -m benchmark" in call) == (1, True)

@@ -25,4 +25,8 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.12"
+      - if: matrix.task == 'sweep'
+        run: | # where CI is set, a test that needs the CUDA toolkit fails without it
+          python -m pip install --target "$RUNNER_TEMP/cuda" 'cuda-toolkit[nvcc,cccl]==13.0.*'
+          echo "CUDA_HOME=$RUNNER_TEMP/cuda/nvidia/cu13" >>"$GITHUB_ENV"
       - run: scripts/run_ci.sh ${{ matrix.task }}

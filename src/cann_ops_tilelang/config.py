@@ -18,6 +18,7 @@ __all__ = [
     "get_num_vector_cores",
     "get_token_alignment",
     "is_ascend_available",
+    "is_cuda_available",
     "require_ascend",
     "reset_runtime_config",
     "set_amax_clamp_for_quant",
@@ -30,7 +31,7 @@ __all__ = [
 _Function = TypeVar("_Function", bound=Callable[..., object])
 
 _VECTOR_CORES_VARIABLE = "OPS_TILELANG_NUM_VECTOR_CORES"
-_SIMULATED_AI_CORES = 36
+_SIMULATED_CORES = {"ascend": 36, "cuda": 132}
 _DEFAULT_CLAMPS = {"e4m3": 1e-4, "e2m1": 6 * 2.0**-126}
 
 
@@ -69,6 +70,12 @@ def is_ascend_available() -> bool:
     return _has_ascend()
 
 
+@_constant_when_compiled
+def is_cuda_available() -> bool:
+    """Tell whether PyTorch has an NVIDIA GPU."""
+    return torch.version.hip is None and torch.cuda.is_available()
+
+
 def require_ascend() -> None:
     """Raise `RuntimeError` unless `is_ascend_available()`."""
     if not is_ascend_available():
@@ -76,14 +83,16 @@ def require_ascend() -> None:
 
 
 def get_device() -> torch.device:
-    """Return the current NPU with its index, or the CPU in a simulation and on a machine without one."""
+    """Return the current NPU or GPU with its index, or the CPU in a simulation and on a machine without one."""
     if thread_state.simulated is None and is_ascend_available():
         return torch.device("npu", _current_npu())
+    if thread_state.simulated is None and is_cuda_available():
+        return torch.device("cuda", torch.cuda.current_device())
     return torch.device("cpu")
 
 
 def get_num_ai_cores(device_index: int | None = None) -> int:
-    """Return the AI cores of the NPU or its simulator, else PyTorch's thread count.
+    """Return the AI cores of the NPU or the SMs of the GPU, real or simulated, else PyTorch's thread count.
 
     The override of `set_num_ai_cores` applies only when `device_index` is `None`.
     """
@@ -93,7 +102,7 @@ def get_num_ai_cores(device_index: int | None = None) -> int:
 
 
 def set_num_ai_cores(num_ai_cores: int) -> None:
-    """Use at most this many AI cores, or CPU threads. It may not exceed what the hardware has."""
+    """Use at most this many AI cores, SMs or CPU threads. It may not exceed what the hardware has."""
     _require_int("num_ai_cores", num_ai_cores)
     available = _hardware_cores(None)
     if not 1 <= num_ai_cores <= available:
@@ -109,9 +118,18 @@ def get_num_vector_cores(device_index: int | None = None) -> int:
 def npu_vector_cores(device_index: int) -> int:
     """Return the vector cores that kernels use on one NPU. The override holds for the current device alone."""
     if not is_ascend_available():  # only fake tensors get this far
-        return _vector_cores(_settings.ai_cores or _SIMULATED_AI_CORES)
+        return _vector_cores(_settings.ai_cores or _SIMULATED_CORES["ascend"])
     is_current = device_index == torch.get_device_module("npu").current_device()
     return _vector_cores((_settings.ai_cores if is_current else None) or _npu_cores(device_index))
+
+
+def gpu_cores(device_index: int) -> int:
+    """Return the SMs of one GPU over which sums are spread. The override holds for the current device alone."""
+    if not is_cuda_available():  # only fake tensors get this far
+        return _settings.ai_cores or _SIMULATED_CORES["cuda"]
+    if _settings.ai_cores is not None and device_index == torch.cuda.current_device():
+        return _settings.ai_cores
+    return _gpu_cores(device_index)
 
 
 def cpu_threads() -> int:
@@ -193,9 +211,11 @@ def reset_runtime_config() -> None:
 
 def _hardware_cores(device_index: int | None) -> int:
     if thread_state.simulated is not None:
-        return _SIMULATED_AI_CORES
+        return _SIMULATED_CORES[thread_state.simulated]
     if is_ascend_available():
         return _npu_cores(_current_npu() if device_index is None else device_index)
+    if is_cuda_available():
+        return _gpu_cores(torch.cuda.current_device() if device_index is None else device_index)
     return _torch_threads()
 
 
@@ -228,6 +248,11 @@ def _query_npu_cores(device_index: int) -> int:
     if not cores:
         raise RuntimeError(f"torch_npu reports no cube_core_num for device {device_index}")
     return int(cores)
+
+
+@_constant_when_compiled
+def _gpu_cores(device_index: int) -> int:
+    return torch.cuda.get_device_properties(device_index).multi_processor_count
 
 
 def _require_int(name: str, value: object) -> None:

@@ -5,6 +5,7 @@ import torch
 
 from cann_ops_tilelang.evaluation import cases, compare
 from cann_ops_tilelang.evaluation.case import map_tensors
+from cann_ops_tilelang.mhc import matmuls
 from cann_ops_tilelang.mhc.ascend import stream_tiling
 
 from ..backends.ascend import kernel_checks as checks
@@ -52,7 +53,7 @@ def test_the_edges_of_the_tiles(name, tiles, beyond):
 @pytest.mark.parametrize(("fitting", "slabs"), [(0, 11), (4, 3), (11, 1)])
 def test_the_tokens_go_in_slabs_that_fit_the_scratch(name, dtype, fitting, slabs, monkeypatch):
     shape = {"tokens": 11, "width": 77, "dtype": dtype}
-    monkeypatch.setattr(stream_tiling, "SCRATCH_BYTES", fitting * 4 * shape["width"])
+    monkeypatch.setattr(matmuls, "SCRATCH_BYTES", fitting * 4 * shape["width"])
     checks.assert_matches_reference(name, 2, **shape)
     with checks.simulate_on(2) as record:
         cases.OPERATORS[name].function(**checks.arguments_for(name, **shape))
@@ -61,7 +62,7 @@ def test_the_tokens_go_in_slabs_that_fit_the_scratch(name, dtype, fitting, slabs
 
 @pytest.mark.parametrize(("tokens", "width"), [(1, 1), (586, 28672), (8192, 32768), (10**6, 5120)])
 def test_a_slab_is_within_the_bound(tokens, width):
-    assert 0 < 4 * width * stream_tiling.slab_tokens(tokens, width) <= stream_tiling.SCRATCH_BYTES
+    assert 0 < 4 * width * matmuls.slab_tokens(tokens, width) <= matmuls.SCRATCH_BYTES
 
 
 @pytest.mark.parametrize(("name", "output"), [(PROJECT, "sqrsum_splitted"), (PROJECT_BACKWARD, "x_grad")])
@@ -86,7 +87,7 @@ def test_one_kernel_gives_a_token_the_same_bits_in_any_batch_on_any_cores(name, 
 
 @each_projection
 def test_neither_autocast_nor_a_parameter_disturbs_the_products(name, monkeypatch):
-    monkeypatch.setattr(stream_tiling, "SCRATCH_BYTES", 2 * 4 * 256)
+    monkeypatch.setattr(matmuls, "SCRATCH_BYTES", 2 * 4 * 256)
     operator = cases.OPERATORS[name]
     plain, mixed = (checks.arguments_for(name, tokens=5, width=256) for _ in range(2))
     mixed["fn"].requires_grad_()

@@ -25,7 +25,7 @@ class Definition:
         """Import the module, and with it TileLang, and return the kernel."""
         return getattr(importlib.import_module(self.module), self.function)(*self.parameters)
 
-    def key(self, backend_folder: Path) -> dict[str, object]:
+    def key(self, backend_folder: Path, backend_files: str = "**/*") -> dict[str, object]:
         """Return the part of a cache key that fixes the generated source.
 
         A kernel may draw on its own folder, on the modules of the folder above (its family), and on its back end.
@@ -38,7 +38,7 @@ class Definition:
             "definition": self,
             "kernel files": source_digest(folder, "**/*"),
             "family files": source_digest(folder.parent, "*"),
-            "back end files": source_digest(backend_folder, "**/*"),
+            "back end files": source_digest(backend_folder, backend_files),
             "shared files": source_digest(Path(__file__).parent, "*"),
             "tilelang": tilelang_version(),
         }

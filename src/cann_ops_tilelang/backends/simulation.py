@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from cann_ops_tilelang import config
 
-SIMULATED = ("ascend",)
+SIMULATED = ("ascend", "cuda")
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ _open = _OpenRecords()
 
 @contextmanager
 def simulate(backend: str) -> Iterator[Record]:
-    """Run this thread's operators on CPU tensors in the simulator of `backend`, which is `"ascend"`.
+    """Run this thread's operators on CPU tensors in the simulator of `backend`, `"ascend"` or `"cuda"`.
 
     The checks, tiling and generated source are those of the device. A simulator shows logic, bounds and
     synchronisation; it shows neither time nor that the vendor's compiler accepts the source.

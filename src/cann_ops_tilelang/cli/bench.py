@@ -22,10 +22,14 @@ _FIGURES = {
     "share_of_copy": ("of copy", "{:.0%}"),
     "over_eager": ("× eager", "{:.1f}"),
     "over_compiled": ("× compiled", "{:.1f}"),
+    "over_tile_kernels": ("× TileKernels", "{:.2f}"),
     "bytes": ("bytes", "{:,}"),
     "gm_read_bytes": ("GM read", "{:,}"),
     "gm_written_bytes": ("GM written", "{:,}"),
     "vector_instructions": ("vector instructions", "{:,}"),
+    "global_read_bytes": ("read", "{:,}"),
+    "global_written_bytes": ("written", "{:,}"),
+    "global_accesses": ("accesses", "{:,}"),
 }
 
 # Fields of a case whose values speak for themselves.
@@ -44,6 +48,7 @@ def bench(
     ] = None,
     backend: common.BackendOption = common.Backend.CPU,
     matching: common.CaseOption = "",
+    tokens: Annotated[int | None, typer.Option(min=1, help="In place of the token counts of 2048 and more.")] = None,
 ) -> None:
     """Check each result, then time it in turns with a copy of the same bytes and with PyTorch.
 
@@ -65,6 +70,8 @@ def bench(
     verdict = common.Verdict()
     with common.clear_errors(), targets.running_on(backend.value) as device:
         selected = benchmark.select(cases.operators(operators or ()), quick, matching)
+        if tokens is not None:
+            selected = benchmark.at_model_size(selected, tokens)
         if weights is not None:
             selected = benchmark.on_weights(selected, weights)
         if is_simulated:
@@ -85,17 +92,21 @@ def bench(
 
 
 def _print_table(title: str, rows: list[dict[str, Any]], means: dict[str, float], hidden: tuple[str, ...]) -> None:
-    shown = {name: style for name, style in _FIGURES.items() if rows[0].get(name) is not None and name not in hidden}
+    known = {name for row in rows for name, figure in row.items() if figure is not None}
+    shown = {name: style for name, style in _FIGURES.items() if name in known and name not in hidden}
     figures = [Column(heading, justify="right", no_wrap=True) for heading, _ in shown.values()]
     names = Column("operator", no_wrap=True), Column("case", overflow="fold")
     table = Table(*names, *figures, title=title, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+
+    def cells(row: dict[str, Any]) -> list[str]:
+        return ["" if row.get(name) is None else form.format(row[name]) for name, (_, form) in shown.items()]
+
     for row in rows:
         case = " ".join(
             field.partition("=")[2] if field.startswith(_PLAIN) else field for field in row["case"].split(",")
         )
-        table.add_row(row["operator"], case, *(form.format(row[name]) for name, (_, form) in shown.items()))
+        table.add_row(row["operator"], case, *cells(row))
     if means:
         table.add_section()
-        cells = [form.format(means[name]) if name in means else "" for name, (_, form) in shown.items()]
-        table.add_row("geometric mean", "streaming operators", *cells, style="bold")
+        table.add_row("geometric mean", "streaming operators", *cells(means), style="bold")
     Console(markup=False, highlight=False, width=None if common.out.is_terminal else 160).print(table)

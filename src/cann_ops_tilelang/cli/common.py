@@ -16,6 +16,8 @@ class Backend(str, Enum):
     CPU = "cpu"
     ASCEND = "ascend"
     ASCEND_SIM = "ascend-sim"
+    CUDA = "cuda"
+    CUDA_SIM = "cuda-sim"
 
 
 class Dtype(str, Enum):

@@ -22,6 +22,7 @@ def info() -> None:
         **{target: partial(describe, target) for target in targets.TARGETS},
         "C++ compiler": lambda: f"{' '.join(compiler.find().command)}: {compiler.find().version}",
         "Ascend compiler": lambda: shutil.which("bisheng") or "bisheng is not on the PATH",
+        "CUDA compiler": lambda: shutil.which("nvcc") or "nvcc is not on the PATH",
         "Kernel cache": _describe_cache,
         "Result pool": lambda: f"keeps up to {config.get_cpu_pool_limit() >> 20} MiB of freed CPU results",
     }
@@ -35,8 +36,9 @@ def info() -> None:
 
 def versions() -> dict[str, str]:
     """Return the versions that bear on a result."""
-    packages = {name: importlib.metadata.version(name) for name in ("ops-tilelang", "torch", "tilelang")}
-    return packages | {"python": platform.python_version()}
+    own = next((each.version for each in importlib.metadata.distributions(name="ops-tilelang")), "not installed")
+    packages = {name: importlib.metadata.version(name) for name in ("torch", "tilelang")}
+    return {"ops-tilelang": own, **packages, "python": platform.python_version()}
 
 
 def describe(target: str) -> str:
@@ -47,6 +49,10 @@ def describe(target: str) -> str:
             return f"{name}, {config.get_num_vector_cores()} vector cores"
         if target == "ascend-sim":
             return f"{config.get_num_vector_cores()} simulated vector cores"
+        if target == "cuda":
+            return f"{torch.cuda.get_device_name(device)}, {config.get_num_ai_cores()} SMs"
+        if target == "cuda-sim":
+            return f"{config.get_num_ai_cores()} simulated SMs"
         choices = ", ".join(instructions.name for instructions in isa.supported())
         return f"{platform.machine()}, {isa.current().name} kernels (of {choices}), {config.cpu_threads()} threads"
 

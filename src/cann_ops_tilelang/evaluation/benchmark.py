@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import statistics
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -13,13 +14,15 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from cann_ops_tilelang.backends.simulation import simulate
-from cann_ops_tilelang.evaluation import checking
+from cann_ops_tilelang.evaluation import checking, peer, timing
 from cann_ops_tilelang.evaluation.case import DTYPES, Arguments, Case, NamedMatrix, Operator, map_tensors, tensors
-from cann_ops_tilelang.evaluation.timing import copy_of, time_in_turns
 
 _MODEL_TOKENS = 2048
 _SIMULATED_TOKENS = 256
-_COUNTS = ("gm_read_bytes", "gm_written_bytes", "vector_instructions")
+_COUNTS = {
+    "ascend": ("gm_read_bytes", "gm_written_bytes", "vector_instructions"),
+    "cuda": ("global_read_bytes", "global_written_bytes", "global_accesses"),
+}
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,7 @@ class Timing:
     copy_seconds: float
     eager_seconds: float
     compiled_seconds: float | None = None
+    peer_seconds: float | None = None
 
     def figures(self) -> dict[str, Any]:
         """Return what is reported. A ratio above 1 is in the operator's favour."""
@@ -42,6 +46,7 @@ class Timing:
             "share_of_copy": self.copy_seconds / self.seconds,
             "over_eager": self.eager_seconds / self.seconds,
             "over_compiled": self.compiled_seconds and self.compiled_seconds / self.seconds,
+            "over_tile_kernels": self.peer_seconds and self.peer_seconds / self.seconds,
         }
 
 
@@ -78,25 +83,35 @@ def with_tokens(case: Case, tokens: int) -> Case:
     return _changed(case, tokens=tokens) if "tokens" in parameters else case
 
 
+def at_model_size(cases: Sequence[Case], tokens: int) -> list[Case]:
+    """Return the cases with this many tokens in each that has a model's size."""
+    return [with_tokens(case, tokens) if _tokens(case) >= _MODEL_TOKENS else case for case in cases]
+
+
 def for_simulator(cases: Sequence[Case]) -> list[Case]:
     """Return the cases with few enough tokens to simulate. Real weights keep their shapes."""
     return [case if _has_weights(case) else with_tokens(case, min(_tokens(case), _SIMULATED_TOKENS)) for case in cases]
 
 
 def time_case(case: Case, device: torch.device, rounds: int, compiled: bool) -> Timing:
-    """Check a case, then time it as users call it, with the allocation of its results."""
+    """Check a case, then time it as users call it, with the allocation of its results.
+
+    With `compiled` the rivals include compiled PyTorch, and on a GPU TileKernels.
+    """
     operator = case.operator
     arguments, size = _checked_arguments(case, device)
+    copies = timing.sets_to_rotate(size, device) - 1
+    sets = [arguments, *(map_tensors(lambda _, tensor: _copy(tensor), arguments) for _ in range(copies))]
     formula = operator.formula or operator.reference
-    calls: dict[str, Callable[[], object]] = {
-        "seconds": partial(operator.function, **arguments),
-        "copy_seconds": copy_of(size, device),
-        "eager_seconds": partial(formula, **arguments),
-    }
+    functions = {"seconds": operator.function, "eager_seconds": formula}
     if compiled:
         torch.compiler.reset()  # cases share formulas, and each should get a graph for its own shapes
-        calls["compiled_seconds"] = partial(torch.compile(formula, fullgraph=True, dynamic=False), **arguments)
-    return Timing(case, size, **time_in_turns(calls, rounds, torch.get_device_module(device).synchronize))
+        functions["compiled_seconds"] = torch.compile(formula, fullgraph=True, dynamic=False)
+    if compiled and device.type == "cuda" and (twin := _working_twin(case, arguments)):
+        functions["peer_seconds"] = twin
+    calls = {name: timing.rotating([partial(each, **own) for own in sets]) for name, each in functions.items()}
+    calls["copy_seconds"] = timing.rotating([timing.copy_of(size, device) for _ in sets])
+    return Timing(case, size, **timing.time_in_turns(calls, rounds, device.type))
 
 
 def count_case(case: Case, simulator: str) -> dict[str, int]:
@@ -105,7 +120,9 @@ def count_case(case: Case, simulator: str) -> dict[str, int]:
         arguments, size = _checked_arguments(case, torch.device("cpu"))
     with simulate(simulator) as record:
         case.operator.function(**arguments)
-    return {"bytes": size} | {name: sum(launch.counts[name] for launch in record.launches) for name in _COUNTS}
+    return {"bytes": size} | {
+        name: sum(launch.counts[name] for launch in record.launches) for name in _COUNTS[simulator]
+    }
 
 
 def is_headline(case: Case) -> bool:
@@ -115,27 +132,43 @@ def is_headline(case: Case) -> bool:
 
 def geometric_means(timings: Sequence[Timing]) -> dict[str, float]:
     """Return the mean ratios over the headline cases. Each operator weighs the same, however many cases it has."""
-    by_operator: dict[str, list[Timing]] = {}
-    for timing in timings:
-        if is_headline(timing.case):
-            by_operator.setdefault(timing.case.operator.name, []).append(timing)
     means = {}
-    for ratio in ("share_of_copy", "over_eager", "over_compiled"):
-        groups = [[timing.figures()[ratio] for timing in group] for group in by_operator.values()]
-        if groups and all(None not in group for group in groups):
-            means[ratio] = statistics.geometric_mean(map(statistics.geometric_mean, groups))
+    for ratio in ("share_of_copy", "over_eager", "over_compiled", "over_tile_kernels"):
+        by_operator: dict[str, list[float]] = {}
+        for each in timings:
+            if is_headline(each.case) and (figure := each.figures()[ratio]):
+                by_operator.setdefault(each.case.operator.name, []).append(figure)
+        if by_operator:
+            means[ratio] = statistics.geometric_mean(map(statistics.geometric_mean, by_operator.values()))
     return means
 
 
 def _checked_arguments(case: Case, device: torch.device) -> tuple[Arguments, int]:
     """Return a case's arguments on `device`, and its bytes: inputs plus outputs. An updated tensor is both."""
     operator, arguments = case.operator, case.arguments()
-    if faults := checking.faults(operator, arguments, device):
+    # A GPU runs the same kernel for any token count, and would otherwise spend minutes waiting for the references.
+    checked = for_simulator([case])[0].arguments() if device.type == "cuda" else arguments
+    if faults := checking.faults(operator, checked, device):
         raise checking.WrongResult("\n".join(faults))
-    arguments = map_tensors(lambda _, tensor: tensor.to(device), arguments)
+    arguments = map_tensors(lambda _, tensor: tensor if device.type == "cpu" else _copy(tensor, device), arguments)
     outputs = operator.outputs(arguments, operator.function(**arguments)).values()
     inputs = [tensor for name, tensor in tensors(arguments) if not operator.overwrites(name)]
     return arguments, sum(tensor.nbytes for tensor in (*inputs, *outputs) if tensor is not None)
+
+
+def _copy(tensor: torch.Tensor, device: torch.device | None = None) -> torch.Tensor:
+    """Unlike `clone` and `to`, this keeps the padding of column-major scales."""
+    return tensor.new_empty_strided(tensor.shape, tensor.stride(), device=device).copy_(tensor)
+
+
+def _working_twin(case: Case, arguments: Arguments) -> Callable[..., Any] | None:
+    try:
+        if twin := peer.twin_of(case.operator):
+            twin(**arguments)
+    except Exception as error:  # it asserts its limits
+        warnings.warn(f"TileKernels does not run {case.id}: {error!r}", stacklevel=2)
+        return None
+    return twin
 
 
 def _matrices(path: Path) -> Iterator[NamedMatrix]:

@@ -17,7 +17,7 @@ Block = tuple[int, int]
 _LARGEST = {"e4m3": 448.0, "e2m1": 6.0}
 _CLAMPS = {"e4m3": 1e-4, "e2m1": 6 * 2.0**-126}
 _MX_FORMATS = {292: ("e4m3", 8), 296: ("e2m1", 2)}
-_E2M1_VALUES = torch.tensor([sign * value for sign in (1, -1) for value in (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)])
+_E2M1_VALUES = [sign * value for sign in (1, -1) for value in (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)]
 
 
 def per_block_cast(x: Tensor, fmt: str, block_size: Block, round_sf: bool, **flags: bool) -> QuantTensor:
@@ -72,7 +72,7 @@ def per_token_cast_and_cast_back(x: Tensor, fmt: str, num_per_channels: int, rou
     blocks = _blocks(x.float(), (1, num_per_channels))
     sf, multiplier = _scales(blocks, fmt, round_sf)
     scaled = blocks * multiplier
-    rounded = scaled.to(torch.float8_e4m3fn).float() if fmt == "e4m3" else _E2M1_VALUES[_e2m1_codes(scaled).int()]
+    rounded = scaled.to(torch.float8_e4m3fn).float() if fmt == "e4m3" else _e2m1_values(_e2m1_codes(scaled))
     x.copy_(_matrix(rounded * sf, x.shape))
 
 
@@ -132,7 +132,7 @@ def _encode(x: Tensor, fmt: str) -> Tensor:
 def _decode(data: Tensor) -> Tensor:
     if data.dtype == torch.float8_e4m3fn:
         return data.float()
-    return _E2M1_VALUES[torch.stack([data & 15, (data >> 4) & 15], -1).flatten(1).int()]
+    return _e2m1_values(torch.stack([data & 15, (data >> 4) & 15], -1).flatten(1))
 
 
 def _dequantize(x: QuantTensor, block: Block) -> Tensor:
@@ -165,3 +165,7 @@ def _load(sf: Tensor, block: Block, blocks: Tensor) -> Tensor:
     if sf.dtype == torch.float32:
         return sf[:, None, :, None]
     return _powers(torch.stack([sf.int() & 255, (sf.int() >> 8) & 255], -1), block, blocks)
+
+
+def _e2m1_values(codes: Tensor) -> Tensor:
+    return torch.tensor(_E2M1_VALUES, device=codes.device)[codes.int()]

@@ -9,9 +9,13 @@ import torch
 from cann_ops_tilelang import config
 from cann_ops_tilelang.backends import compiler
 from cann_ops_tilelang.backends.cpu import isa
+from cann_ops_tilelang.backends.cuda.launch import architecture
 from cann_ops_tilelang.backends.simulation import simulate
+from cann_ops_tilelang.quant.reference import scales_as_on
 
-TARGETS = ("cpu", "ascend", "ascend-sim")
+TARGETS = ("cpu", "ascend", "ascend-sim", "cuda", "cuda-sim")
+DEVICE_TYPES = {"ascend": "npu", "cuda": "cuda"}
+"""Of the targets that need a device."""
 
 
 @contextmanager
@@ -27,6 +31,13 @@ def running_on(target: str) -> Iterator[torch.device]:
         config.clear_runtime_caches()
         config.require_ascend()
         yield config.get_device()
+        return
+    if target == "cuda":
+        if not config.is_cuda_available():
+            raise RuntimeError("the cuda back end needs an NVIDIA GPU that PyTorch can use; cuda-sim needs no device")
+        architecture(torch.cuda.get_device_capability())
+        with scales_as_on("cuda"):
+            yield torch.device("cuda", torch.cuda.current_device())
         return
     compiler.find()  # one error here, rather than one for each case
     if target == "cpu":

@@ -94,7 +94,7 @@ def _mhc_head_compute_mix_backward(
     shape = _check_inputs(input_mix, mhc_scale, mhc_base, token_block_size)
     if num_vec_cores < 1:
         raise ValueError(f"num_vec_cores must be positive, got {num_vec_cores}")
-    if call.cores and num_vec_cores > call.cores:
+    if call.backend == "ascend" and num_vec_cores > call.cores:
         raise ValueError(f"num_vec_cores must not exceed the {call.cores} vector cores in use, got {num_vec_cores}")
     check.tensor("output_mix_grad", output_mix_grad, check.FP32, shape)
     check.output("input_mix_grad", input_mix_grad, check.FP32, shape)

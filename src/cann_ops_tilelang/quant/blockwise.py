@@ -120,4 +120,5 @@ def _scales(
     if column_major:
         raise ValueError(f"{name} is written row by row, so use_tma_aligned_col_major_sf must be False")
     check.output(name, out, (dtype,), layout.scale_shape(shape, block, dtype))
-    return out
+    # A single column may have any stride, which must not pass for that of padded scales.
+    return out if out.stride(1) == 1 else out.view(-1).view(out.shape)

@@ -1,6 +1,7 @@
 """The shapes, dtypes and strides of quantized pairs: checking those that come in, allocating those that go out."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +15,20 @@ SCALE_DTYPES = (torch.float32, torch.int16, torch.int32)
 
 _FORMATS = {"e4m3": E4M3, "e2m1": E2M1}
 _DATA_FORMATS = {torch.float8_e4m3fn: E4M3, torch.int8: E2M1}
+
+
+class ScaleLayout(NamedTuple):
+    """How a back end lays out the scales that it makes."""
+
+    word: torch.dtype
+    """The type in which scale bytes are packed."""
+    rows: int
+    """The stride of column-major scales is a multiple of this."""
+
+
+def scale_layout(backend: str | None) -> ScaleLayout:
+    """CUDA's is the one that DeepGEMM takes."""
+    return ScaleLayout(torch.int32, 4) if backend == "cuda" else ScaleLayout(torch.int16, 1)
 
 
 def element_format(fmt: str) -> Format:
@@ -79,7 +94,7 @@ def scale_dtype(call: Call, round_sf: bool, use_packed_ue8m0: bool) -> torch.dty
     """Return the dtype of the scales that these flags ask for."""
     if use_packed_ue8m0 and not round_sf:
         raise ValueError("use_packed_ue8m0=True stores only exponents, so it needs round_sf=True")
-    return call.scale_word if use_packed_ue8m0 else torch.float32
+    return scale_layout(call.backend).word if use_packed_ue8m0 else torch.float32
 
 
 def data_layout(shape: tuple[int, int], element: Format) -> tuple[tuple[int, int], torch.dtype]:
@@ -94,4 +109,9 @@ def new_scales(
 ) -> Tensor:
     """Allocate the scales of a matrix."""
     rows, columns = scale_shape(shape, block, dtype)
-    return call.empty((columns, rows), dtype).t_() if column_major else call.empty((rows, columns), dtype)
+    if not column_major:
+        return call.empty((rows, columns), dtype)
+    multiple = scale_layout(call.backend).rows
+    if multiple == 1:
+        return call.empty((columns, rows), dtype).t_()
+    return call.empty((columns, (rows + multiple - 1) // multiple * multiple), dtype).T[:rows].detach()

@@ -22,8 +22,8 @@ def per_channel_cast(
         num_per_channels: The group size of `x`, given exactly when it is a pair.
 
     Returns:
-        `(data, sf)`. `sf` is row-major, `(ceil(tokens / num_per_tokens), hidden)`. Packed, it has half as many rows:
-        the two bytes of a word are two groups of tokens.
+        `(data, sf)`. `sf` is row-major, `(ceil(tokens / num_per_tokens), hidden)`. Packed, it has fewer rows: the bytes
+        of a word are successive groups of tokens.
     """
     data, x_sf = layout.split_pair(x) if isinstance(x, (tuple, list)) else (x, None)
     clamp = blockwise.clamp_for(fmt)

@@ -7,6 +7,7 @@ from cann_ops_tilelang.quant import blockwise, layout
 from cann_ops_tilelang.quant.formats import Format
 from cann_ops_tilelang.quant.types import QuantTensor
 from cann_ops_tilelang.runtime import Call, operator
+from cann_ops_tilelang.runtime.call import choose_backend
 
 
 def per_token_cast(
@@ -195,9 +196,10 @@ def _as_words(name: str, sf: Tensor, packed: bool) -> Tensor:
     """View packed scales that come as bytes as the words that the operators take."""
     if not (packed and isinstance(sf, Tensor) and sf.dtype == torch.uint8):
         return sf
-    if sf.ndim != 2 or sf.shape[1] % 2 or not sf.is_contiguous():
+    word = layout.scale_layout(choose_backend(sf, needs_cores=False)[0]).word
+    if sf.ndim != 2 or sf.shape[1] % word.itemsize or not sf.is_contiguous():
         raise ValueError(f"{name} in uint8 must be a contiguous matrix of whole words, got shape {tuple(sf.shape)}")
-    return sf.view(Call.scale_word)
+    return sf.view(word)
 
 
 def _untransposed(sf: Tensor, x: Tensor, column_major: bool) -> Tensor:

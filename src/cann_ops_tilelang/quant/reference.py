@@ -6,15 +6,36 @@ in float64, and exponents come from `frexp`.
 
 import functools
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from cann_ops_tilelang import config
 from cann_ops_tilelang.quant import blockwise, layout, mx_arguments
 from cann_ops_tilelang.quant.cast_back import OUTPUT_DTYPES
 from cann_ops_tilelang.quant.formats import E2M1, E4M3, E5M2, Format, Rounding
 from cann_ops_tilelang.quant.types import QuantTensor
+
+_backend: ContextVar[str | None] = ContextVar("backend", default=None)
+
+
+@contextmanager
+def scales_as_on(backend: str) -> Iterator[None]:
+    """Lay out new scales as this back end does. Otherwise the layout is the simulated back end's, or the CPU's."""
+    token = _backend.set(backend)
+    try:
+        yield
+    finally:
+        _backend.reset(token)
+
+
+def scale_layout() -> layout.ScaleLayout:
+    """Return the layout in force."""
+    return layout.scale_layout(config.thread_state.simulated or _backend.get())
 
 
 def per_block_cast(
@@ -37,7 +58,8 @@ def per_block_cast(
         sf, multiplier = amax / largest, largest / amax
     sf, multiplier = (torch.where(amax.isfinite(), value, torch.nan) for value in (sf, multiplier))
     data = _scale_and_encode(x, multiplier, block_size, element, rounding)
-    return data, store_scales(sf, block_size, use_tma_aligned_col_major_sf, torch.int16 if use_packed_ue8m0 else None)
+    word = scale_layout().word if use_packed_ue8m0 else None
+    return data, store_scales(sf, block_size, use_tma_aligned_col_major_sf, word)
 
 
 def per_block_cast_with_sf_only(
@@ -64,7 +86,9 @@ def per_block_cast_with_precomputed_sf(
     """See `cann_ops_tilelang.per_block_cast_with_precomputed_sf`."""
     scale = load_scales(sf, block_size, x.shape)
     if round_sf:
-        scale = torch.where(scale.isfinite(), torch.exp2(_floor_log2(scale)).float(), torch.nan)
+        scale = torch.where(
+            scale.isfinite(), torch.exp2(_floor_log2(scale.abs().clamp_min(2.0**-127))).float(), torch.nan
+        )
     return _scale_and_encode(x, 1 / scale, block_size, layout.element_format(fmt), "rint")
 
 
@@ -85,7 +109,7 @@ def per_block_cast_lossless(
     sf = torch.where(largest >= 2.0**-120, torch.exp2(_floor_log2(largest) - 6), 0)
     shift = _repeat(x_scales, x_block_size, unscaled.shape) / _repeat(sf, out_block_size, unscaled.shape)
     data = _store_codes(encode(torch.where(unscaled == 0, unscaled, unscaled * shift), E4M3), E4M3, torch.int8)
-    word = torch.int16 if use_packed_ue8m0 else None
+    word = scale_layout().word if use_packed_ue8m0 else None
     return data, store_scales(sf.float(), out_block_size, use_tma_aligned_col_major_sf, word)
 
 
@@ -249,7 +273,8 @@ def store_scales(sf: Tensor, block: tuple[int, int], column_major: bool, word: t
         packed = (grouped * 256 ** torch.arange(word.itemsize)).sum(-1).to(word)
         sf = packed.T if block[1] == 1 else packed
     if column_major:
-        return torch.empty(sf.shape[::-1], dtype=sf.dtype).T.copy_(sf)
+        rows, columns = sf.shape
+        return torch.zeros(columns, rows + -rows % scale_layout().rows, dtype=sf.dtype).T[:rows].copy_(sf)
     return torch.empty(sf.shape, dtype=sf.dtype).copy_(sf)
 
 

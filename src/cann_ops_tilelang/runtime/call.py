@@ -16,19 +16,23 @@ from cann_ops_tilelang.backends import cpu
 Allocator = Callable[[Sequence[int], torch.dtype, torch.device], torch.Tensor]
 
 # A CPU tensor reaches an accelerator's back end through its simulator.
-_DEVICE_TYPES = {"cpu": ("cpu",), "ascend": ("npu", "cpu")}
+_DEVICE_TYPES = {"cpu": ("cpu",), "ascend": ("npu", "cpu"), "cuda": ("cuda", "cpu")}
 
 
 def choose_backend(tensor: torch.Tensor, needs_cores: bool) -> tuple[str, int]:
-    """Return the back end for `tensor` and its vector cores. Dynamo traces this, and guards the settings it reads."""
+    """Return the back end for `tensor` and its vector cores or SMs. Dynamo traces this, and guards what it reads."""
     if tensor.is_cpu:
         simulated = config.thread_state.simulated
         if simulated is None:
             return "cpu", 0  # the thread count is read at launch: it shapes no result, so no graph should depend on it
+        if simulated == "cuda":
+            return simulated, config.get_num_ai_cores()
         return simulated, config.get_num_vector_cores() if needs_cores or tensor.numel() else 1
     if tensor.device.type == "npu":
         return "ascend", config.npu_vector_cores(tensor.device.index) if needs_cores or tensor.numel() else 1
-    raise ValueError(f"tensors must be on the CPU or on an Ascend NPU, got device {tensor.device}")
+    if tensor.is_cuda and torch.version.hip is None:
+        return "cuda", config.gpu_cores(tensor.device.index)
+    raise ValueError(f"tensors must be on the CPU, an Ascend NPU or an NVIDIA GPU, got device {tensor.device}")
 
 
 class Call:
@@ -37,8 +41,6 @@ class Call:
     __slots__ = ("backend", "cores", "device", "kernels")
 
     is_real = True
-    scale_word = torch.int16
-    """The type in which this back end packs scale bytes."""
 
     def __init__(self, family: str, backend: str, cores: int, device: torch.device) -> None:
         self.backend, self.cores, self.device = backend, cores, device

@@ -18,7 +18,7 @@ MACHINE_FAULT = 69
 
 def usable_backends(config: pytest.Config) -> list[str]:
     """Return the back ends that were asked for, else all that this machine is meant to have."""
-    return config.option.backend or [name for name in targets.TARGETS if name != "ascend" or devices.has_npu_driver()]
+    return config.option.backend or [name for name in targets.TARGETS if not devices.lack(name)]
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -45,10 +45,11 @@ def pytest_sessionstart(session: pytest.Session) -> None:
 
 
 def pytest_itemcollected(item: pytest.Item) -> None:
-    if backend_of(item) == "ascend":
+    backend = backend_of(item)
+    if backend == "ascend":
         item.add_marker(pytest.mark.npu)
-        if "ascend" not in usable_backends(item.config):
-            item.add_marker(pytest.mark.skip(reason="needs an Ascend device, and this machine has no driver for one"))
+    if backend not in (item.config.option.backend or ()) and (reason := devices.lack(backend)):
+        item.add_marker(pytest.mark.skip(reason=reason))
 
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:

@@ -11,7 +11,7 @@ import torch
 
 from cann_ops_tilelang import config as settings
 from cann_ops_tilelang.backends.cpu import isa
-from cann_ops_tilelang.evaluation import benchmark, timing
+from cann_ops_tilelang.evaluation import benchmark, targets, timing
 from cann_ops_tilelang.evaluation.case import Case
 from cann_ops_tilelang.testing import baselines, benchmark_report
 from cann_ops_tilelang.testing.items import backend_of, is_worker, stored_beside
@@ -52,8 +52,7 @@ def benchmark_timer(request: pytest.FixtureRequest) -> Callable[..., float]:
     def benchmark_timer(call: Callable[[], object], rounds: int = timing.ROUNDS) -> float:
         if backend.endswith("-sim"):
             raise ValueError("a simulator has no times; record its counts")
-        synchronize = torch.get_device_module("npu" if backend == "ascend" else "cpu").synchronize
-        return timing.time_in_turns({"call": call}, rounds, synchronize)["call"] * 1e6
+        return timing.time_in_turns({"call": call}, rounds, targets.DEVICE_TYPES.get(backend, "cpu"))["call"] * 1e6
 
     return benchmark_timer
 
@@ -127,10 +126,15 @@ def benchmark_case(request: pytest.FixtureRequest, benchmark_record: Callable[..
 
 
 def _kind_of_device(backend: str) -> str:
+    if backend == "cuda":
+        return f"cuda-{_as_key(torch.cuda.get_device_name())}"
     if backend != "cpu":
         return {"ascend": "a5"}.get(backend, backend)
-    processor = "-".join(re.findall(r"[a-z0-9.]+", torch.cpu.get_capabilities()["cpu_name"].lower()))
-    return f"cpu-{processor}-{isa.current().name}-{settings.cpu_threads()}t"
+    return f"cpu-{_as_key(torch.cpu.get_capabilities()['cpu_name'])}-{isa.current().name}-{settings.cpu_threads()}t"
+
+
+def _as_key(name: str) -> str:
+    return "-".join(re.findall(r"[a-z0-9.]+", name.lower()))
 
 
 class _Run:

@@ -12,12 +12,13 @@ from typing import Any
 
 import pytest
 
+from cann_ops_tilelang.evaluation.targets import DEVICE_TYPES
 from cann_ops_tilelang.testing import memory_profiles
 from cann_ops_tilelang.testing.items import backend_of, is_worker, select, stored_beside
 
 _PROPERTY = "peak_memory"
 _LARGE = "large_npu_mem"
-_THRESHOLDS = {"npu": 15000, "cpu": 2000}
+_THRESHOLDS = {"npu": 15000, "cuda": 15000, "cpu": 2000}
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -28,7 +29,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         "--npu-mem-threshold",
         type=float,
         metavar="MIB",
-        help="A test above this is large: by default {npu} on an NPU and {cpu} on the host.".format(**_THRESHOLDS),
+        help="A test above this is large: by default {npu} on a device and {cpu} on the host.".format(**_THRESHOLDS),
     )
     add("--npu-mem-output", type=Path, metavar="PATH", help="Measure, and append a JSON line for each test here.")
     add(
@@ -90,7 +91,7 @@ def _is_measuring(config: pytest.Config) -> bool:
 
 def _place(item: pytest.Item) -> tuple[str, str, str]:
     """Return the kind of memory that a test uses, its profile's file, and its name there."""
-    kind = "npu" if backend_of(item) == "ascend" else "cpu"
+    kind = DEVICE_TYPES.get(backend_of(item), "cpu")
     return kind, stored_beside(item, f"{kind}_mem_profiles", ".json"), item.nodeid.removeprefix("tests/")
 
 

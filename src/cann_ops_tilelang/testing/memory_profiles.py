@@ -16,13 +16,13 @@ _PROCESS = Path("/proc/self")
 def start_measuring(kind: str) -> Callable[[], float]:
     """Return a function that gives the peak since now, in MiB above the present level.
 
-    On an NPU it is PyTorch's allocated memory. On the host it is the resident set, which Linux reports, so that the
+    On a device it is PyTorch's allocated memory. On the host it is the resident set, which Linux reports, so that the
     result pool, the simulators and TileLang's lowering count too.
     """
-    if kind == "npu":
-        npu = torch.get_device_module("npu")
-        npu.reset_peak_memory_stats()
-        start, peak = npu.memory_allocated(), npu.max_memory_allocated
+    if kind != "cpu":
+        module = torch.get_device_module(kind)
+        module.reset_peak_memory_stats()
+        start, peak = module.memory_allocated(), module.max_memory_allocated
     else:
         release_memory()
         (_PROCESS / "clear_refs").write_text("5")  # lowers the high-water mark to the present level

@@ -22,12 +22,12 @@ class _Controller:
 
     def pytest_xdist_setupnodes(self, specs: Sequence[Any]) -> None:
         # Through the worker's environment, so that it holds before PyTorch and TileLang are imported.
-        npus = devices.npus() if "ascend" in usable_backends(self.config) else []
+        found = {name: devices.of(name) for name in usable_backends(self.config) if name in devices.VISIBLE}
         for index, spec in enumerate(specs):
             # Workers share the cores, so an idle OpenMP thread must not spin on one.
             spec.env["OMP_WAIT_POLICY"] = os.environ.get("OMP_WAIT_POLICY", "PASSIVE")
-            if npus:
-                spec.env[devices.VISIBLE_NPUS] = npus[index % len(npus)]
+            for backend, names in found.items():
+                spec.env[devices.VISIBLE[backend]] = names[index % len(names)]
 
     def pytest_xdist_newgateway(self, gateway: Any) -> None:
         if gateway.spec.popen:  # a process of this machine

@@ -11,8 +11,7 @@ import torch
 from cann_ops_tilelang import config
 from cann_ops_tilelang.backends.ascend import lowering
 from cann_ops_tilelang.backends.ascend.simulator.program import Program
-from cann_ops_tilelang.backends.definition import Definition, source_digest
-from cann_ops_tilelang.backends.simulator import signature
+from cann_ops_tilelang.backends.definition import Definition
 
 
 class Kernel:
@@ -42,9 +41,7 @@ class Kernel:
     def lower(self, target: str = "ascend") -> lowering.Lowered:
         """Return the source and UB use for `"ascend"` or `"pto"`. Raises `NotImplementedError` if UB overflows."""
         if target not in self._lowered:
-            # Kernels may draw on the modules of this folder, but not on the simulator below it.
-            folder = Path(__file__).parent
-            key = {**self.definition.key(folder), "back end files": source_digest(folder, "*.py")}
+            key = self.definition.key(Path(__file__).parent, "*.py")  # no kernel draws on the simulator below
             self._lowered[target] = lowering.fetch(self.definition.function, key, self.definition.trace, target)
         return self._lowered[target]
 
@@ -86,20 +83,4 @@ def simulate_kernel(prim_func: Any, out_idx: int | Sequence[int] | None = None) 
     """
     name = str(prim_func.attrs["global_symbol"])
     program = Program(lowering.fetch(name, {"script": prim_func.script(show_meta=True)}, lambda: prim_func, "ascend"))
-    parameters = program.lowered.parameters
-    if out_idx is None:
-        out_idx = [int(index) for index in prim_func.attrs.get("tilelang_out_idx", ())]
-    indices = [out_idx] if isinstance(out_idx, int) else list(out_idx)
-    if any(not -len(parameters) <= index < len(parameters) or parameters[index].shape is None for index in indices):
-        raise ValueError(f"out_idx must point to tensors among the {len(parameters)} parameters, got {out_idx}")
-    outputs = [parameters[index] for index in indices]
-    inputs = [parameter for parameter in parameters if parameter not in outputs]
-
-    def run(*arguments: Any, indirect: Sequence[torch.Tensor] = ()) -> Any:
-        values = signature.bind(inputs, arguments)
-        values.update({output.name: signature.allocate(output, values) for output in outputs})
-        program.run([values[parameter.name] for parameter in parameters], indirect)
-        results = [values[output.name] for output in outputs]
-        return results[0] if len(results) == 1 else results or None
-
-    return run
+    return program.as_function(prim_func, out_idx)

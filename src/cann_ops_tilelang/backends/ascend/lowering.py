@@ -18,18 +18,13 @@ _FILE = "lowered.json"
 
 
 @dataclass(frozen=True)
-class Lowered:
-    """A kernel's generated source, and what a launch needs to know about it."""
+class Lowered(signature.Generated):
+    """With what a launch needs to know about the kernel."""
 
-    name: str
-    source: str
     ub_bytes: int
     uses_simt: bool
     ub_buffers: list[ub_layout.UbBuffer]
-    parameters: list[signature.Parameter]
     cores: signature.Expression
-    entry: str  # the generated function
-    entry_parameters: list[signature.Parameter]  # only those in use, with the symbolic sizes, in its own order
 
 
 @contextmanager
@@ -55,10 +50,8 @@ def fetch(name: str, key: Mapping[str, object], trace: Callable[[], Any], target
         (folder / _FILE).write_text(json.dumps(asdict(_lower(prim_func, target))))
 
     key = {**key, "target": target, "tilelang": tilelang_version(), "lowering files": _own_digest()}
-    fields = json.loads((cache.fetch(f"{target}-{name}", key, build) / _FILE).read_text())
+    fields = signature.read_fields(cache.fetch(f"{target}-{name}", key, build) / _FILE)
     fields["ub_buffers"] = [ub_layout.UbBuffer(**buffer) for buffer in fields["ub_buffers"]]
-    for field in ("parameters", "entry_parameters"):
-        fields[field] = [signature.Parameter(**parameter) for parameter in fields[field]]
     lowered = Lowered(**fields)
     limits.require_ub_fits(lowered.name, lowered.ub_bytes, lowered.uses_simt)
     return lowered
@@ -70,28 +63,14 @@ def _own_digest() -> str:
 
 
 def _lower(prim_func: Any, target_name: str) -> Lowered:
-    import tilelang
     from tilelang.backend.target import determine_target
 
-    name = str(prim_func.attrs["global_symbol"])
-    target = determine_target(target_name, return_object=True)
-    recorder = ub_layout.LayoutRecorder(prim_func)
-    pass_configs = dict(prim_func.attrs.get("tilelang_pass_configs", {}))
-    with tilelang.tvm.transform.PassContext(3, config=pass_configs, instruments=[recorder.instrument()]), target:
-        artifact = tilelang.lower(prim_func, target=target)
-
-    functions = list(artifact.device_mod.functions.values())
-    if len(functions) != 1:
-        raise NotImplementedError(f"{name} must hold exactly one T.Kernel, got {len(functions)}")
-    (function,) = functions
+    target, recorder = determine_target(target_name, return_object=True), ub_layout.LayoutRecorder(prim_func)
+    generated, attributes = signature.lower(prim_func, target, {}, recorder.instrument())
     return Lowered(
-        name=name,
-        source=artifact.kernel_source,
-        ub_bytes=int(function.attrs.get("dyn_shared_memory_buf", 0)),
+        **vars(generated),
+        ub_bytes=int(attributes.get("dyn_shared_memory_buf", 0)),
         uses_simt=recorder.uses_simt,
         ub_buffers=recorder.buffers,
-        parameters=signature.describe_parameters(prim_func),
-        cores=signature.describe(function.attrs["thread_extent"]["blockIdx.x"]),
-        entry=str(function.attrs["global_symbol"]),
-        entry_parameters=signature.describe_parameters(function),
+        cores=signature.describe(attributes["thread_extent"]["blockIdx.x"]),
     )

@@ -16,7 +16,7 @@ class SimulatorFault(RuntimeError):
         detail: What happened.
         source: The generated source.
         line: The line of `source` that was running, counted from 1, or 0 if it is not known.
-        core: The core, or `None` if the kernel did not start.
+        core: The core, or on CUDA the block's number; or `None` if the kernel did not start.
         buffer: The name of the tensor or on-chip buffer, if one was involved.
         memory: The core's on-chip memory at the fault, or nothing if the core had already finished.
         layout: The bytes of `memory` that each buffer takes.

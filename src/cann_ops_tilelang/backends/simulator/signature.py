@@ -1,8 +1,10 @@
 """A kernel's parameters as plain data, and the binding of a call's arguments to them. Binding needs no TileLang."""
 
+import json
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,6 +18,7 @@ _OPERATIONS: dict[str, Any] = {
     "Mul": operator.mul,
     "FloorDiv": operator.floordiv,
     "FloorMod": operator.mod,
+    "Div": operator.floordiv,  # sizes are not negative
     "Min": min,
     "Max": max,
 }
@@ -40,6 +43,43 @@ class Parameter:
     def torch_dtypes(self) -> tuple[torch.dtype, ...]:
         """The dtypes that an argument may have."""
         return _TORCH_DTYPES.get(self.dtype) or (getattr(torch, self.dtype),)
+
+
+@dataclass(frozen=True)
+class Generated:
+    """A kernel's generated source, and how it is called."""
+
+    name: str
+    source: str
+    parameters: list[Parameter]
+    entry: str  # the generated function
+    entry_parameters: list[Parameter]  # only those in use, with the symbolic sizes, in its own order
+
+
+def lower(prim_func: Any, target: Any, pass_configs: Mapping[str, Any], *instruments: Any) -> tuple[Generated, Any]:
+    """Return a kernel's source and its device function's attributes. Its own pass configs go before these."""
+    import tilelang
+
+    name = str(prim_func.attrs["global_symbol"])
+    pass_configs = {**pass_configs, **prim_func.attrs.get("tilelang_pass_configs", {})}
+    with tilelang.tvm.transform.PassContext(3, config=pass_configs, instruments=instruments), target:
+        artifact = tilelang.lower(prim_func, target=target)
+    functions = list(artifact.device_mod.functions.values())
+    if len(functions) != 1:
+        raise NotImplementedError(f"{name} must hold exactly one T.Kernel, got {len(functions)}")
+    (function,) = functions
+    names = [parameter.name for parameter in describe_parameters(prim_func)]
+    if len(set(names)) < len(names):  # a macro gives its arguments the names of its own parameters
+        raise NotImplementedError(f"the parameters of {name} must have different names, got {', '.join(names)}")
+    entry = str(function.attrs["global_symbol"]), describe_parameters(function)
+    return Generated(name, artifact.kernel_source, describe_parameters(prim_func), *entry), function.attrs
+
+
+def read_fields(path: Path) -> dict[str, Any]:
+    """Return the fields of a `Generated`, or of a subclass, that was stored as JSON."""
+    fields = json.loads(path.read_text())
+    lists = "parameters", "entry_parameters"
+    return fields | {name: [Parameter(**parameter) for parameter in fields[name]] for name in lists}
 
 
 def describe_parameters(prim_func: Any) -> list[Parameter]:

@@ -1,17 +1,10 @@
-"""The kernel that recomputes several layers. A task takes one tile of a token through them all, within UB.
-
-The layers' tensors come as addresses among the kernel's own arguments, which a captured graph keeps by value. A table
-copied from the host would be read again at each replay, from memory that may have been freed and reused since.
-"""
-
-import functools
-from collections.abc import Sequence
+"""The kernel that recomputes several layers. A task takes one tile of a token through them all, within UB."""
 
 import tilelang
 import tilelang.ascend.language as T
 import torch
-from tvm.tirx.script.builder import arg
 
+from cann_ops_tilelang.backends import addresses
 from cann_ops_tilelang.backends.ascend import vector as V
 from cann_ops_tilelang.mhc.ascend import linear as L
 from cann_ops_tilelang.mhc.ascend import stream_tiling as tiling
@@ -28,21 +21,6 @@ _PASS_CONFIGS = {
     tilelang.PassConfigKey.TL_ENABLE_AUTO_SCHEDULE: False,
     tilelang.PassConfigKey.TL_DISABLE_LOOP_UNSWITCHING: True,  # it fails on a tensor made from an address
 }
-
-
-def _address_parameters() -> dict[str, list[V.Expr]]:
-    """Append a parameter for each layer of each list to the kernel that is being traced."""
-    layers = range(tiling.RECOMPUTE_LAYERS)
-    return {name: [arg(f"{name}_{layer}", T.int64()) for layer in layers] for name in _LISTS}
-
-
-def _tensor(addresses: Sequence[V.Expr], layer: V.Expr, shape: Sequence[V.Expr], element: str) -> V.Buffer:
-    def choose(otherwise: V.Expr, index: int) -> V.Expr:
-        return T.Select(layer == index, addresses[index], otherwise)
-
-    # Without the variable, TileLang inlines the pointer into the copies, which it then cannot lower.
-    address = T.alloc_var("int64", functools.reduce(choose, range(1, len(addresses)), addresses[0]))
-    return T.make_tensor(address[0], shape, element)
 
 
 def recompute(dtype: torch.dtype, streams: int) -> V.PrimFunc:
@@ -64,7 +42,7 @@ def recompute(dtype: torch.dtype, streams: int) -> V.PrimFunc:
         columns: T.int32,
         cores: T.int32,
     ) -> None:
-        addresses = _address_parameters()
+        lists = dict(zip(_LISTS, addresses.parameters(len(_LISTS), tiling.RECOMPUTE_LAYERS), strict=True))
         with T.Kernel(cores) as core:
             residual_ub = T.alloc_shared((2 * len(_SLOTS), streams, width), element)
             output_ub = T.alloc_shared((len(_SLOTS), width), element)
@@ -85,12 +63,12 @@ def recompute(dtype: torch.dtype, streams: int) -> V.PrimFunc:
                     turn = earlier_turns + layer  # named, or TileLang cannot bound the flags' numbers
                     slot = turn % 2
                     source = V.computed_once(T.Select(layer == 0, _INITIAL + slot, 1 - slot))
-                    pre_mix = _tensor(addresses["pre_mix"], layer, mix, "float32")
-                    layer_output = _tensor(addresses["layer_output"], layer, row, element)
-                    post_mix = _tensor(addresses["post_mix"], layer, mix, "float32")
-                    comb_mix = _tensor(addresses["comb_mix"], layer, matrix, "float32")
-                    layer_input = _tensor(addresses["layer_input"], layer, row, element)
-                    residual = _tensor(addresses["residual"], layer, initial_residual.shape, element)
+                    pre_mix = addresses.tensor(lists["pre_mix"], layer, mix, "float32")
+                    layer_output = addresses.tensor(lists["layer_output"], layer, row, element)
+                    post_mix = addresses.tensor(lists["post_mix"], layer, mix, "float32")
+                    comb_mix = addresses.tensor(lists["comb_mix"], layer, matrix, "float32")
+                    layer_input = addresses.tensor(lists["layer_input"], layer, row, element)
+                    residual = addresses.tensor(lists["residual"], layer, initial_residual.shape, element)
 
                     T.ascend_wait_flag(_CONSUMED, slot)
                     if layer == 0:

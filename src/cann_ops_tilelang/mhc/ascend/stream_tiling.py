@@ -19,8 +19,6 @@ MERGE_LOGITS = 32
 MERGE_FORWARD_COLUMNS, MERGE_BACKWARD_COLUMNS = 256, 128
 """Columns of `fn` in one task. They are few, because `fn` is small and should still reach every core."""
 
-SCRATCH_BYTES = 64 * 2**20
-"""The bound on the projection's fp32 copy of a slab of tokens, unless a single token is larger."""
 
 _STEP = VECTOR_BYTES // 2
 _LONGEST_COPY = 8192  # elements: a whole row of any current model
@@ -54,12 +52,6 @@ def project_forward_width(dtype: torch.dtype) -> int:
 
 def project_backward_width(dtype: torch.dtype) -> int:
     return _width(STAGES * (2 * dtype.itemsize + 2 * 4))
-
-
-def slab_tokens(tokens: int, width: int) -> int:
-    """Split the tokens into the fewest even slabs whose fp32 copies fit the scratch. Return the tokens in one."""
-    slabs = -(-tokens // max(1, SCRATCH_BYTES // (4 * width)))
-    return -(-tokens // slabs)
 
 
 def _width(column_bytes: int) -> int:

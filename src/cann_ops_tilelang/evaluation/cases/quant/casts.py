@@ -27,7 +27,7 @@ def _flags(scales: str) -> Arguments:
 def _pair(x: Tensor, fmt: str, block: Block, scales: str) -> QuantTensor:
     column_major, round_sf, packed = _flags(scales).values()
     data, sf = reference.per_block_cast(x, fmt, block, round_sf=round_sf)
-    word = (torch.int32 if "32" in scales else torch.int16) if packed else None
+    word = (torch.int32 if "32" in scales else reference.scale_layout().word) if packed else None
     return data, reference.store_scales(sf, block, column_major, word)
 
 

@@ -1,82 +1,28 @@
-// Floats narrower than fp32, to and from their bits.
+// The format of each narrow float.
 #pragma once
 
-#include <algorithm>
-#include <bit>
-#include <cmath>
-
 #include "ascend_sim/register_api.h"
+#include "floats.h"
 
 namespace ascend_sim {
 
-// The last three are codes without the sign. A format without infinity or NaN repeats another code there.
-struct Format {
-  int bits, mantissa_bits, bias;
-  uint32_t largest, overflow, nan;
-};
+using simulator::decode, simulator::encode, simulator::Format, simulator::round_off;
 
 inline Format format_of(Type type) {
   switch (type) {
     case Type::f16:
-      return {16, 10, 15, 0x7bff, 0x7c00, 0x7fff};
+      return simulator::kFp16;
     case Type::bf16:
-      return {16, 7, 127, 0x7f7f, 0x7f80, 0x7fff};
+      return simulator::kBf16;
     case Type::e4m3:
-      return {8, 3, 7, 0x7e, 0x7f, 0x7f};
+      return simulator::kE4m3;
     case Type::e5m2:
-      return {8, 2, 15, 0x7b, 0x7c, 0x7f};
+      return simulator::kE5m2;
     case Type::e2m1:
-      return {4, 1, 1, 0x7, 0x7, 0x0};
+      return simulator::kE2m1;
     default:
       unmodelled("arithmetic on this type");
   }
-}
-
-// Drops the low `shift` bits of a magnitude, for `shift` from 1 to 31.
-inline uint32_t round_off(uint32_t magnitude, int shift, bool negative, Rounding rounding) {
-  const uint32_t kept = magnitude >> shift, half_step = 1u << (shift - 1), rest = magnitude & (2 * half_step - 1);
-  switch (rounding) {
-    case Rounding::kNearestEven:
-      return kept + (rest + (kept & 1) > half_step);
-    case Rounding::kNearestAway:
-      return kept + (rest >= half_step);
-    case Rounding::kFloor:
-      return kept + (rest && negative);
-    case Rounding::kCeil:
-      return kept + (rest && !negative);
-    case Rounding::kOdd:
-      return kept | (rest != 0);
-    default:
-      return kept;
-  }
-}
-
-inline uint32_t encode(const Format& format, float value, Rounding rounding, bool saturate) {
-  if (std::isnan(value)) return saturate ? 0 : format.nan;
-  const uint32_t bits = std::bit_cast<uint32_t>(value), magnitude = bits & 0x7fffffff;
-  const bool negative = bits >> 31;
-  const int exponent = std::max<int>(magnitude >> 23, 1);
-  const uint32_t significand = magnitude - ((exponent - 1) << 23);
-  // Counted from the format's smallest normal exponent. The significand's leading bit adds the remaining 1.
-  const int excess = exponent - 127 + format.bias - 1;
-  const int shift = std::min(23 - format.mantissa_bits - std::min(excess, 0), 31);
-  uint32_t code = (std::max(excess, 0) << format.mantissa_bits) + round_off(significand, shift, negative, rounding);
-  if (code > format.largest) {
-    const bool towards_zero = rounding == Rounding::kTruncate || rounding == Rounding::kOdd ||
-                              rounding == (negative ? Rounding::kCeil : Rounding::kFloor);
-    code = saturate || (towards_zero && !std::isinf(value)) ? format.largest : format.overflow;
-  }
-  return negative << (format.bits - 1) | code;
-}
-
-inline float decode(const Format& format, uint32_t bits) {
-  if (format.bias == 127) return std::bit_cast<float>(bits << 16);
-  const uint32_t sign = 1u << (format.bits - 1), code = bits & (sign - 1);
-  const int exponent = std::max<int>(code >> format.mantissa_bits, 1);
-  const float step = std::bit_cast<float>((exponent - format.bias - format.mantissa_bits + 127) << 23);
-  float magnitude = (code - ((exponent - 1) << format.mantissa_bits)) * step;
-  if (code > format.largest) magnitude = code == format.overflow && code != format.nan ? INFINITY : NAN;
-  return bits & sign ? -magnitude : magnitude;
 }
 
 }  // namespace ascend_sim

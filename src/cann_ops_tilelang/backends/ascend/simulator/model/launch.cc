@@ -2,9 +2,6 @@
 #include "launch.h"
 
 #include <algorithm>
-#include <csignal>
-#include <cstdarg>
-#include <cstdio>
 #include <cstring>
 
 #include "core.h"
@@ -23,22 +20,22 @@ namespace {
 // Unoptimised code keeps every register of an unrolled vector function on the stack.
 constexpr size_t kCoreStackBytes = 64 << 20;
 constexpr size_t kThreadStackBytes = 256 << 10;
-constexpr size_t kSchedulerStackBytes = 1 << 20;
 
 class Launch {
  public:
   explicit Launch(const Request& request) : request_(request) {}
 
-  void run() { scheduler_.resume(); }
+  void run() {
+    driver_.run([](int) { fail("undefined", "", "integer division by zero"); });
+  }
 
   // Returns from `run`, whichever core or thread is running.
   [[noreturn]] void abandon() {
     if (core) {
-      outcome->dumped_bytes = request_.ub_bytes;
-      std::memcpy(request_.ub_dump, core->ub, request_.ub_bytes);
+      outcome->dumped_bytes = request_.memory_bytes;
+      std::memcpy(request_.dump, core->ub, request_.memory_bytes);
     }
-    scheduler_.suspend();
-    __builtin_unreachable();
+    driver_.abandon();
   }
 
   simulator::TaskGroup cores{kCoreStackBytes}, threads{kThreadStackBytes};
@@ -47,8 +44,8 @@ class Launch {
   void run_cores() {
     place_buffers({request_.buffers, size_t(request_.buffer_count)});
     place_tensors({request_.tensors, size_t(request_.tensor_count)});
-    reset_core_barriers(request_.cores);
-    cores.run(request_.cores, [this](int index) { run_core(index); });
+    reset_core_barriers(request_.grid[0]);
+    cores.run(request_.grid[0], [this](int index) { run_core(index); });
     check_gm_reads();
   }
 
@@ -58,7 +55,7 @@ class Launch {
     idle_.pop_back();
     block_idx = index;
     // Only buffers can be written, so poison beyond them lasts from one core to the next.
-    std::memset(core->ub, kPoison, core->now ? round_up_to_block(request_.ub_bytes) : sizeof core->ub);
+    std::memset(core->ub, kPoison, core->now ? round_up_to_block(request_.memory_bytes) : sizeof core->ub);
     start_core();
     request_.entry(request_.arguments);
     finish_core();
@@ -69,7 +66,7 @@ class Launch {
   const Request& request_;
   std::vector<std::unique_ptr<Core>> states_;
   std::vector<Core*> idle_;
-  simulator::Fiber scheduler_{kSchedulerStackBytes, [this] { run_cores(); }};
+  simulator::Driver driver_{[this] { run_cores(); }};
 };
 
 Launch* launch;
@@ -77,13 +74,11 @@ Launch* launch;
 }  // namespace
 
 void fail(const char* kind, const std::string& buffer, const char* format, ...) {
-  outcome->fault = kind;
   outcome->core = block_idx;
   outcome->line = source_line;
-  std::snprintf(outcome->buffer, sizeof outcome->buffer, "%s", buffer.c_str());
   va_list values;
   va_start(values, format);
-  std::vsnprintf(outcome->detail, sizeof outcome->detail, format, values);
+  outcome->record(kind, buffer.c_str(), format, values);
   va_end(values);
   launch->abandon();
 }
@@ -103,18 +98,12 @@ bool wait_for_cores(const std::function<bool()>& ready) {
 
 simulator::TaskGroup& thread_group() { return launch->threads; }
 
-ASCEND_SIM_EXPORT void ascend_sim_launch(const Request* request, Outcome* result) {
+SIMULATOR_EXPORT void ascend_sim_launch(const Request* request, Outcome* result) {
   Launch state(*request);
   launch = &state;
   outcome = result;
   core = nullptr;
-
-  // A division by zero in a kernel's index arithmetic would otherwise end the process.
-  struct sigaction handler = {}, previous;
-  handler.sa_handler = [](int) { fail("undefined", "", "integer division by zero"); };
-  sigaction(SIGFPE, &handler, &previous);
   state.run();
-  sigaction(SIGFPE, &previous, nullptr);
 }
 
 }  // namespace ascend_sim

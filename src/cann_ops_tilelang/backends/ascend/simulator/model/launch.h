@@ -1,35 +1,18 @@
-// A launch as program.py describes it, the state that all cores share, and faults.
+// The state that all cores share, and faults.
 #pragma once
 
 #include <span>
 #include <string>
 
 #include "ascend_sim/core_api.h"
-#include "tasks.h"
+#include "driver.h"
 
 namespace ascend_sim {
 
-// A tensor in GM, or a buffer in UB.
-struct Region {
-  const char* name;
-  uint64_t begin, size, version_size;
+using simulator::Region, simulator::Request;
 
-  uint64_t end() const { return begin + size; }
-};
-
-struct Request {
-  void (*entry)(const Argument*);
-  const Argument* arguments;
-  const Region *tensors, *buffers;
-  uint8_t* ub_dump;
-  int64_t tensor_count, buffer_count, ub_bytes, cores;
-};
-
-struct Outcome {
+struct Outcome : simulator::Verdict {
   int64_t gm_read_bytes, gm_written_bytes, copies, vector_instructions, simt_threads;
-  int64_t core, line, dumped_bytes;
-  const char* fault;
-  char buffer[256], detail[1024];
 };
 
 extern Outcome* outcome;

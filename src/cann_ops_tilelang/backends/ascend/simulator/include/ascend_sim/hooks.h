@@ -1,8 +1,7 @@
 // AscendC's keywords, and the calls that instrument.py adds to generated source.
 #pragma once
 
-#include <stddef.h>
-#include <stdint.h>
+#include "interface.h"
 
 #define __NPU_ARCH__ 3510
 #define __aicore__
@@ -17,8 +16,6 @@
 #define __simt_vf__
 #define __ubuf__
 #define __vector__
-
-#define ASCEND_SIM_EXPORT extern "C" __attribute__((visibility("default")))
 
 namespace ascend_sim {
 
@@ -41,17 +38,7 @@ struct NamedRegister {
   ~NamedRegister();
 };
 
-// A kernel argument of any type.
-struct Argument {
-  uint64_t bits;
-
-  template <typename T>
-  operator T() const {
-    return *reinterpret_cast<const T*>(&bits);
-  }
-};
-
-enum class Access { kRead, kWrite, kAtomic };
+using simulator::Access;
 
 void check_ub_element(Access access, const void* address, size_t bytes, size_t alignment);
 void check_gm_element(Access access, const void* address, size_t bytes, size_t alignment);

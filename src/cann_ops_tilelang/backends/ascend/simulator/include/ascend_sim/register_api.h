@@ -6,7 +6,7 @@
 namespace ascend_sim {
 
 enum class Mode { kZeroing, kMerging };
-enum class Rounding { kNearestEven, kNearestAway, kFloor, kCeil, kTruncate, kOdd };
+using simulator::Rounding;
 enum class Saturation { kOff, kOn };
 enum class Part { k0, k1, k2, k3 };
 enum class Choice { kFirst, kSecond };

@@ -1,0 +1,116 @@
+"""Kernels as callables: on a GPU through TileLang's JIT, on the CPU in the simulator."""
+
+import functools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cann_ops_tilelang import config
+from cann_ops_tilelang.backends.cuda import lowering
+from cann_ops_tilelang.backends.cuda.simulator.program import SHARED_BYTES, Program
+from cann_ops_tilelang.backends.definition import Definition
+
+LEAST_CAPABILITY = 9, 0
+_ALIGNMENT = 16
+
+
+class Kernel:
+    """One of the library's kernels. It is lowered and built at its first call."""
+
+    def __init__(self, definition: Definition) -> None:
+        self.definition = definition
+        self._compiled: dict[torch.device, Callable[..., Any]] = {}
+
+    def __call__(self, *arguments: Any, indirect: Sequence[Tensor] = ()) -> None:
+        """Run the kernel on the device of its first argument. A tensor that is not `is_aligned` goes through a copy.
+
+        Args:
+            arguments: Tensors, outputs too, and scalars, in the order of the parameters.
+            indirect: The tensors that the kernel reaches through their addresses. The simulator treats every other
+                address as out of bounds.
+        """
+        passed = [aligned(each) if isinstance(each, Tensor) else each for each in arguments]
+        device = arguments[0].device
+        if device.type == "cuda":
+            self._launch(device, passed)
+        else:
+            self._program.run(passed, indirect)
+        for position in self.lowered.written:
+            copy_back(arguments[position], passed[position])
+
+    @functools.cached_property
+    def lowered(self) -> lowering.Lowered:
+        """The source, which is the same for every architecture."""
+        key = self.definition.key(Path(__file__).parent, "*.py")  # no kernel draws on the simulator below
+        return lowering.fetch(self.definition.function, key, self.definition.trace, lowering.PASS_CONFIGS)
+
+    def compile(self, capability: tuple[int, int]) -> Callable[..., Any]:
+        """Build the kernel with nvcc, or take it from TileLang's cache. That needs no GPU."""
+        import tilelang
+
+        target = tilelang.tvm.target.Target({"kind": "cuda", "arch": architecture(capability)})
+        options = {"execution_backend": "tvm_ffi", "pass_configs": dict(lowering.PASS_CONFIGS)}
+        return tilelang.compile(self.definition.trace(), target=target, **options)
+
+    @functools.cached_property
+    def _program(self) -> Program:
+        return Program(self.lowered)
+
+    def _launch(self, device: torch.device, arguments: Sequence[Any]) -> None:
+        if config.should_print_kernel_source():
+            print(self.lowered.source)
+        if device not in self._compiled:
+            capability = torch.cuda.get_device_capability(device)
+            architecture(capability)
+            self.lowered.require_shared_memory(shared_memory_limit(device))
+            self._compiled[device] = self.compile(capability)
+        # TileLang makes the tensors' device current for the call, and takes its current stream from PyTorch.
+        self._compiled[device](*arguments)
+
+
+@functools.lru_cache(maxsize=None, typed=True)
+def kernel(module: str, function: str, *parameters: Any) -> Kernel:
+    """Return the kernel whose `T.prim_func` is `module.function(*parameters)`."""
+    return Kernel(Definition(module, function, parameters))
+
+
+def architecture(capability: tuple[int, int]) -> str:
+    """Return nvcc's name for a compute capability, if it is one that the kernels are for."""
+    major, minor = capability
+    if capability < LEAST_CAPABILITY:
+        raise RuntimeError(f"the CUDA kernels need a GPU of compute capability 9.0 or later, got {major}.{minor}")
+    return f"sm_{major}{minor}a"
+
+
+def is_aligned(tensor: Tensor) -> bool:
+    """Tell whether a kernel can take a tensor as it lies: contiguous, from a multiple of 16 bytes."""
+    return tensor.is_contiguous() and tensor.data_ptr() % _ALIGNMENT == 0
+
+
+def aligned(tensor: Tensor) -> Tensor:
+    """Return a tensor outside autograd, or a copy of it if it is not `is_aligned`."""
+    tensor = tensor.detach() if tensor.requires_grad else tensor
+    return tensor if is_aligned(tensor) else tensor.clone(memory_format=torch.contiguous_format)
+
+
+def copy_back(tensor: Tensor, written: Tensor) -> None:
+    """Complete a write to `aligned(tensor)`."""
+    if written is not tensor and written.data_ptr() != tensor.data_ptr():
+        tensor.detach().copy_(written)
+
+
+def shared_memory_limit(device: torch.device) -> int:
+    """Return the most shared memory that a block can have."""
+    if device.type != "cuda":
+        return SHARED_BYTES
+    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin  # type: ignore[attr-defined]
+
+
+def simulate_kernel(prim_func: Any, out_idx: int | Sequence[int] | None = None) -> Callable[..., Any]:
+    """Return a callable that runs a kernel written in `tilelang.language` on CPU tensors, in the simulator."""
+    name, key = str(prim_func.attrs["global_symbol"]), {"script": prim_func.script(show_meta=True)}
+    synchronous = {"tl.disable_warp_specialized": True, "tl.enable_async_copy": False}  # the model has no other copies
+    return Program(lowering.fetch(name, key, lambda: prim_func, synchronous)).as_function(prim_func, out_idx)

@@ -1,0 +1,77 @@
+"""From a TileLang kernel to CUDA source. It needs no toolkit, and a cached result needs no TileLang."""
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from cann_ops_tilelang.backends import cache
+from cann_ops_tilelang.backends.definition import source_digest, tilelang_version
+from cann_ops_tilelang.backends.simulator import signature
+
+# With no contraction, a kernel rounds where its source does, and so as in the simulator. nvcc's defaults already have
+# exact division and keep subnormals.
+NVCC_FLAGS = ("--fmad=false",)
+
+PASS_CONFIGS: dict[str, Any] = {
+    # The kernels have their own guards and barriers, which the simulator checks.
+    "tl.disable_safe_memory_legalize": True,
+    "tl.disable_thread_storage_sync": True,
+    "tl.disable_shared_memory_reuse": True,
+    "tl.disable_warp_specialized": True,
+    "tl.disable_loop_unswitching": True,  # it fails on a tensor made from an address
+    "tl.disable_vectorize_256": True,  # so every architecture gets the same source, and 16 bytes are aligned enough
+    "tl.device_compile_flags": list(NVCC_FLAGS),
+}
+"""Those of the library's kernels."""
+
+SIMULATED_ARCHITECTURE = "sm_90a"
+_FILE = "lowered.json"
+
+
+@dataclass(frozen=True)
+class Lowered(signature.Generated):
+    """With what a launch needs to know about the kernel."""
+
+    grid: list[signature.Expression]
+    threads: list[signature.Expression]
+    shared_bytes: int
+    """The dynamic shared memory."""
+    written: list[int]
+    """The positions of the tensors that it may write, among `parameters`."""
+
+    def require_shared_memory(self, limit: int) -> None:
+        """Raise `NotImplementedError` if a block needs more than `limit` bytes."""
+        if self.shared_bytes > limit:
+            raise NotImplementedError(
+                f"{self.name} needs {self.shared_bytes} bytes of shared memory, but a block can have {limit}"
+            )
+
+
+def fetch(name: str, key: Mapping[str, object], trace: Callable[[], Any], pass_configs: Mapping[str, Any]) -> Lowered:
+    """Return the lowering of the kernel that `key` identifies and `trace` returns."""
+
+    def build(folder: Path) -> None:
+        (folder / _FILE).write_text(json.dumps(asdict(lower(trace(), pass_configs))))
+
+    own_files = [source_digest(Path(file).parent, Path(file).name) for file in (__file__, signature.__file__)]
+    key = {**key, "pass configs": pass_configs, "tilelang": tilelang_version(), "lowering files": own_files}
+    return Lowered(**signature.read_fields(cache.fetch(f"cuda-{name}", key, build) / _FILE))
+
+
+def lower(prim_func: Any, pass_configs: Mapping[str, Any], architecture: str = SIMULATED_ARCHITECTURE) -> Lowered:
+    """Lower a kernel, without the cache."""
+    import tilelang
+
+    target = tilelang.tvm.target.Target({"kind": "cuda", "arch": architecture})
+    generated, attributes = signature.lower(prim_func, target, pass_configs)
+    extents = attributes["thread_extent"]
+    grid, threads = (
+        [signature.describe(extents.get(f"{index}.{axis}", 1)) for axis in "xyz"] for index in ("blockIdx", "threadIdx")
+    )
+    used = [parameter.name for parameter in generated.entry_parameters]
+    changed = set(used) - {used[int(index)] for index in attributes.get("tl.readonly_param_indices", ())}
+    written = [index for index, each in enumerate(generated.parameters) if each.shape and each.name in changed]
+    shared_bytes = int(attributes.get("dyn_shared_memory_buf", 0))
+    return Lowered(**vars(generated), grid=grid, threads=threads, shared_bytes=shared_bytes, written=written)

@@ -1,0 +1,1 @@
+"""Runs generated CUDA on the CPU, with a fiber for each thread that waits. See docs/simulator.md."""

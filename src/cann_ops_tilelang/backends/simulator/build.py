@@ -1,0 +1,53 @@
+"""Builds a simulator's model once, and each kernel as a small library that calls into it."""
+
+import ctypes
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from cann_ops_tilelang.backends import cache, compiler
+from cann_ops_tilelang.backends.definition import source_digest, tilelang_version
+
+_SHARED = Path(__file__).parent
+_LIBRARY = "library.so"
+
+_FLAGS = ("-std=c++20", "-fno-strict-aliasing", "-fwrapv", "-ffp-contract=off", "-fno-exceptions", "-U_FORTIFY_SOURCE")
+_MODEL_FLAGS = (*_FLAGS, "-O3", "-fno-math-errno", "-fno-trapping-math", "-fno-semantic-interposition")
+# A kernel spends its time in the model, so optimising it would only lengthen the build.
+_KERNEL_FLAGS = (*_FLAGS, "-O0", "-w", "-fvisibility=hidden")
+
+
+@dataclass(frozen=True)
+class Model:
+    """A simulated device. Its folder has the headers that kernels see in `include`, and their code in `model`."""
+
+    backend: str
+    folder: Path
+
+    @functools.cached_property
+    def library(self) -> ctypes.CDLL:
+        """The kernels that are loaded after it can see its symbols."""
+        sources = self.folder / "model"
+        # One translation unit parses the standard headers once.
+        source = "".join(f'#include "{file.name}"\n' for file in sorted(sources.glob("*.cc")))
+        path = self._build("model", source_digest(sources, "*"), source, _MODEL_FLAGS, [sources])
+        return ctypes.CDLL(path, ctypes.RTLD_GLOBAL)
+
+    def load_kernel(self, name: str, source: str, templates: Sequence[Path] = ()) -> ctypes.CDLL:
+        """Return the library built from instrumented source, which may use these folders of TileLang's headers."""
+        _ = self.library
+        return ctypes.CDLL(self._build(f"sim-{name}", tilelang_version(), source, _KERNEL_FLAGS, templates))
+
+    def _build(self, name: str, version: str, source: str, flags: Sequence[str], folders: Sequence[Path]) -> str:
+        cxx, include = compiler.find(), self.folder / "include"
+
+        def build(folder: Path) -> None:
+            file = folder / "source.cc"
+            file.write_text(source)
+            searched = (f"-I{path}" for path in (include, _SHARED, *folders))
+            cxx.build_library([file], folder / _LIBRARY, [*flags, *searched])
+
+        headers = source_digest(include, "**/*"), source_digest(_SHARED, "*.h")
+        key = {"source": source, "compiler": cxx, "flags": flags, "headers": headers, "version of folders": version}
+        return str(cache.fetch(f"{self.backend}-{name}", key, build) / _LIBRARY)

@@ -1,0 +1,173 @@
+"""Launches a lowered kernel in a simulator's model."""
+
+import ctypes
+import re
+import struct
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+
+import torch
+
+from cann_ops_tilelang import config
+from cann_ops_tilelang.backends import simulation
+from cann_ops_tilelang.backends.simulator import signature
+from cann_ops_tilelang.backends.simulator.build import Model
+from cann_ops_tilelang.backends.simulator.fault import SimulatorFault
+from cann_ops_tilelang.backends.simulator.rewriting import ENTRY, SOURCE_NAME, with_entry
+
+_Lowered = TypeVar("_Lowered", bound=signature.Generated)
+
+_FLOAT_FORMATS = {"float32": "=f4x", "float64": "=d"}
+_MOST_COUNTS = 8
+_model_lock = threading.Lock()  # a model's state is global
+
+
+# These three mirror driver.h.
+class _Region(ctypes.Structure):
+    _fields_ = (("name", ctypes.c_char_p), *((name, ctypes.c_uint64) for name in ("begin", "size", "version_size")))
+
+
+class _Request(ctypes.Structure):
+    _fields_ = (
+        ("entry", ctypes.c_void_p),
+        ("arguments", ctypes.c_char_p),
+        ("tensors", ctypes.POINTER(_Region)),
+        ("buffers", ctypes.POINTER(_Region)),
+        ("dump", ctypes.POINTER(ctypes.c_char)),
+        *((name, ctypes.c_int64) for name in ("tensor_count", "buffer_count", "memory_bytes")),
+        *((name, ctypes.c_int64 * 3) for name in ("grid", "threads")),
+    )
+
+
+class _Outcome(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_int64) for name in ("core", "line", "dumped_bytes")),
+        ("fault", ctypes.c_char_p),
+        ("buffer", ctypes.c_char * 256),
+        ("detail", ctypes.c_char * 1024),
+        ("counts", ctypes.c_int64 * _MOST_COUNTS),
+    )
+
+
+class Geometry(NamedTuple):
+    """How one launch lies on the device."""
+
+    grid: Sequence[int]
+    threads: Sequence[int]
+    memory_bytes: int
+    buffers: Sequence[tuple[str, int, int, int]]
+    """In the on-chip memory: the name, offset and size of each, and the size of one of its versions."""
+    counts: Mapping[str, int]
+    """What the record says of it."""
+
+
+class Program(ABC, Generic[_Lowered]):
+    """A kernel built for a simulator."""
+
+    model: ClassVar[Model]
+    counted: ClassVar[Sequence[str]]
+    """The counts in the model's outcome."""
+
+    def __init__(self, lowered: _Lowered, instrumented: str, templates: Sequence[Path] = ()) -> None:
+        self.lowered = lowered
+        source = with_entry(instrumented, lowered.entry, len(lowered.entry_parameters))
+        try:
+            self._library = self.model.load_kernel(lowered.name, source, templates)
+        except RuntimeError as error:
+            # The compiler finds the instructions that the model does not declare.
+            line = re.search(rf"{SOURCE_NAME}:(\d+):\d+: +(?:error|required from|note: in instantiation)", str(error))
+            reason = re.search(r"error: (.*)", str(error))
+            if line is None or reason is None:
+                raise
+            place = lowered.source, int(line[1]), None, None
+            raise SimulatorFault(lowered.name, "unmodelled", reason[1], *place, b"", {}) from error
+
+    @abstractmethod
+    def geometry(self, values: Mapping[str, Any]) -> Geometry:
+        """Return that of a launch with these parameters and symbols."""
+
+    def run(self, arguments: Sequence[Any], indirect: Sequence[torch.Tensor] = ()) -> None:
+        """Run on CPU tensors and report the launch, or raise `SimulatorFault`."""
+        lowered = self.lowered
+        values = signature.bind(lowered.parameters, arguments)
+        geometry = self.geometry(values)
+        if config.should_print_kernel_source():
+            print(lowered.source)
+
+        tensors = {name: value for name, value in values.items() if isinstance(value, torch.Tensor)}
+        tensors.update({f"indirect[{index}]": tensor for index, tensor in enumerate(indirect)})
+        dump = ctypes.create_string_buffer(geometry.memory_bytes)
+        request = _Request(
+            entry=ctypes.cast(self._library[ENTRY], ctypes.c_void_p),
+            arguments=b"".join(_pack(parameter, values) for parameter in lowered.entry_parameters),
+            tensors=_regions((name, tensor.data_ptr(), _span(tensor), 0) for name, tensor in tensors.items()),
+            buffers=_regions(geometry.buffers),
+            dump=dump,
+            tensor_count=len(tensors),
+            buffer_count=len(geometry.buffers),
+            memory_bytes=geometry.memory_bytes,
+            grid=tuple(geometry.grid),
+            threads=tuple(geometry.threads),
+        )
+        outcome = _Outcome()
+        with _model_lock:
+            self.model.library[f"{self.model.backend}_sim_launch"](ctypes.byref(request), ctypes.byref(outcome))
+        if outcome.fault:
+            memory = dump.raw[: outcome.dumped_bytes]
+            layout = {name: range(offset, offset + size) for name, offset, size, _ in geometry.buffers if memory}
+            kind, detail = outcome.fault.decode(), outcome.detail.decode(errors="replace")
+            place = lowered.source, outcome.line, outcome.core, outcome.buffer.decode() or None
+            raise SimulatorFault(lowered.name, kind, detail, *place, memory, layout)
+        counts = {**geometry.counts, **dict(zip(self.counted, outcome.counts, strict=False))}
+        simulation.report(simulation.Launch(lowered.name, lowered.source, counts))
+
+    def as_function(self, prim_func: Any, out_idx: int | Sequence[int] | None) -> Callable[..., Any]:
+        """Return a callable that allocates and returns the parameters in `out_idx`, as TileLang's own does."""
+        parameters = self.lowered.parameters
+        if out_idx is None:
+            out_idx = [int(index) for index in prim_func.attrs.get("tilelang_out_idx", ())]
+        indices = [out_idx] if isinstance(out_idx, int) else list(out_idx)
+        count = len(parameters)
+        if any(not -count <= index < count or parameters[index].shape is None for index in indices):
+            raise ValueError(f"out_idx must point to tensors among the {count} parameters, got {out_idx}")
+        outputs = [parameters[index] for index in indices]
+        inputs = [parameter for parameter in parameters if parameter not in outputs]
+
+        def run(*arguments: Any, indirect: Sequence[torch.Tensor] = ()) -> Any:
+            values = signature.bind(inputs, arguments)
+            values.update({output.name: signature.allocate(output, values) for output in outputs})
+            self.run([values[parameter.name] for parameter in parameters], indirect)
+            results = [values[output.name] for output in outputs]
+            return results[0] if len(results) == 1 else results or None
+
+        return run
+
+
+def _pack(parameter: signature.Parameter, values: dict[str, Any]) -> bytes:
+    """Return an argument of the generated function as eight bytes."""
+    if parameter.name not in values:
+        raise ValueError(f"no argument gives the value of {parameter.name}")
+    value = values[parameter.name]
+    if value is None:
+        raise TypeError(f"{parameter.name} must be a tensor, because the kernel uses it, got None")
+    if isinstance(value, torch.Tensor):
+        return struct.pack("=Q", value.data_ptr())
+    if "float" not in parameter.dtype:
+        return struct.pack("=Q", value % 2**64)
+    if parameter.dtype not in _FLOAT_FORMATS:
+        raise TypeError(f"the simulator takes no scalar argument of type {parameter.dtype}, as {parameter.name} is")
+    return struct.pack(_FLOAT_FORMATS[parameter.dtype], value)
+
+
+def _span(tensor: torch.Tensor) -> int:
+    """Return the bytes from a tensor's first element to the end of its last."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.element_size() if tensor.numel() else 0
+
+
+def _regions(rows: Iterable[tuple[str, int, int, int]]) -> ctypes.Array[_Region]:
+    regions = [_Region(name.encode(), *numbers) for name, *numbers in rows]
+    return (_Region * len(regions))(*regions)

@@ -1,0 +1,180 @@
+"""The kernels of the Engram gate. A block takes a token's streams in turn, and holds the rows of one in registers."""
+
+from dataclasses import dataclass
+
+import tilelang.language as T
+import torch
+
+from cann_ops_tilelang.backends.cuda import dialect as C
+
+
+@dataclass(frozen=True)
+class _Held:
+    """A thread's packs of a row as they were loaded, and the registers for one of them in fp32."""
+
+    row: C.Row
+    packs: C.Buffer
+    values: C.Buffer
+
+
+@T.macro
+def _hold(row: C.Row) -> _Held:
+    packs = T.alloc_local((row.chunks, row.pack), row.element)
+    values = C.floats(row.pack)
+    return _Held(row, packs, values)
+
+
+@T.macro
+def _fetch(held: _Held, tensor: C.Buffer, token: C.Expr, stream: C.Expr) -> None:
+    """Nothing here waits for a load, so all of them are under way at once."""
+    for chunk in T.unroll(held.row.chunks):
+        if held.row.has(chunk):
+            C.move(held.packs[chunk, 0], tensor[token, stream, held.row.column(chunk)], held.row.pack)
+
+
+def _widen(chunk: C.Expr, *rows: _Held) -> None:
+    for held in rows:
+        C.move(held.values[0], held.packs[chunk, 0], held.row.pack)
+
+
+def gate_forward(dtype: torch.dtype, streams: int, hidden: int, residual: bool) -> C.PrimFunc:
+    """The statistics have a row for each token, or none."""
+    tokens, saved = C.sizes("tokens", "saved")
+    row = C.held_row(dtype, hidden, chunks=4)
+
+    @T.prim_func
+    def gate_forward(
+        hidden_states: T.Tensor((tokens, streams, hidden), row.element),
+        kv: T.Tensor((tokens, streams + 1, hidden), row.element),
+        weight_fused: T.Tensor((streams, hidden), "float32"),
+        output: T.Tensor((tokens, streams, hidden), row.element),
+        dot: T.Tensor((saved, streams), "float32"),
+        gate_score: T.Tensor((saved, streams), "float32"),
+        rstd_x: T.Tensor((saved, streams), "float32"),
+        rstd_k: T.Tensor((saved, streams), "float32"),
+        eps: T.float32,
+        clamp_value: T.float32,
+    ) -> None:
+        with T.Kernel(C.blocks(tokens, 1), threads=row.threads) as block:
+            token = C.wide(block)
+            x, k, v = _hold(row), _hold(row), _hold(row)
+            w, own_sums = C.floats(row.pack), C.floats(3)
+            sums = C.alloc_sums(2 * 3, row.threads)  # the streams alternate between two sets
+            _fetch(v, kv, token, streams)
+            for m in T.serial(streams):
+                _fetch(x, hidden_states, token, m)
+                _fetch(k, kv, token, m)
+                T.clear(own_sums)
+                for chunk in T.unroll(row.chunks):
+                    if row.has(chunk):
+                        C.move(w[0], weight_fused[m, row.column(chunk)], row.pack)
+                        _widen(chunk, x, k)
+                        for i in T.unroll(row.pack):
+                            own_sums[0] = C.fma(x.values[i], x.values[i], own_sums[0])
+                            own_sums[1] = C.fma(k.values[i], k.values[i], own_sums[1])
+                            own_sums[2] = C.fma(x.values[i] * w[i], k.values[i], own_sums[2])
+                first = m % 2 * 3
+                C.share_sums(own_sums, sums, first)
+
+                rx = C.rstd(C.total(sums, first), hidden, eps)
+                rk = C.rstd(C.total(sums, first + 1), hidden, eps)
+                product = C.total(sums, first + 2)
+                z = product * rx * rk * hidden**-0.5
+                root = T.sqrt(T.max(T.abs(z), clamp_value))
+                gate = C.sigmoid(T.Select(z > 0, root, T.Select(z < 0, -root, z)))[0]
+                if C.thread() == 0 and token < saved:
+                    dot[token, m] = product
+                    gate_score[token, m] = gate
+                    rstd_x[token, m] = rx
+                    rstd_k[token, m] = rk
+                for chunk in T.unroll(row.chunks):
+                    if row.has(chunk):
+                        _widen(chunk, x, v)
+                        for i in T.unroll(row.pack):
+                            x.values[i] = C.fma(gate, v.values[i], x.values[i]) if residual else gate * v.values[i]
+                        C.move(output[token, m, row.column(chunk)], x.values[0], row.pack)
+
+    return gate_forward
+
+
+def gate_backward(dtype: torch.dtype, streams: int, hidden: int, residual: bool, sums_on_chip: bool) -> C.PrimFunc:
+    """A block has one partial, and a thread its own columns of it: in shared memory if they fit, else in place."""
+    tokens, partials = C.sizes("tokens", "partials")
+    row = C.held_row(dtype, hidden, chunks=1)
+
+    @T.prim_func
+    def gate_backward(
+        grad_out: T.Tensor((tokens, streams, hidden), row.element),
+        hidden_states: T.Tensor((tokens, streams, hidden), row.element),
+        kv: T.Tensor((tokens, streams + 1, hidden), row.element),
+        weight_fused: T.Tensor((streams, hidden), "float32"),
+        dot: T.Tensor((tokens, streams), "float32"),
+        gate_score: T.Tensor((tokens, streams), "float32"),
+        rstd_x: T.Tensor((tokens, streams), "float32"),
+        rstd_k: T.Tensor((tokens, streams), "float32"),
+        grad_hidden_states: T.Tensor((tokens, streams, hidden), row.element),
+        grad_kv: T.Tensor((tokens, streams + 1, hidden), row.element),
+        grad_w_partial: T.Tensor((partials, streams, hidden), "float32"),
+        clamp_value: T.float32,
+    ) -> None:
+        with T.Kernel(C.blocks(partials, 1), threads=row.threads) as block:
+            partial = C.wide(block)
+            grad_w = T.alloc_shared((1, streams, hidden), "float32") if sums_on_chip else grad_w_partial
+            own = 0 if sums_on_chip else partial
+            grad, x, k, v = _hold(row), _hold(row), _hold(row), _hold(row)
+            grad_v = T.alloc_local((row.chunks, row.pack), "float32")
+            w, grad_w_pack, own_sum = C.floats(row.pack), C.floats(row.pack), C.floats(1)
+            sums = C.alloc_sums(2, row.threads)
+
+            T.clear(grad_w_pack)
+            for m, chunk in T.grid(streams, row.chunks):
+                if row.has(chunk):
+                    C.move(grad_w[own, m, row.column(chunk)], grad_w_pack[0], row.pack)
+
+            for turn in T.serial(T.truncdiv(tokens - partial + partials - 1, partials)):
+                token = partial + turn * partials
+                _fetch(v, kv, token, streams)
+                T.clear(grad_v)
+                for m in T.serial(streams):
+                    _fetch(grad, grad_out, token, m)
+                    _fetch(x, hidden_states, token, m)
+                    _fetch(k, kv, token, m)
+                    product, gate, rx, rk = dot[token, m], gate_score[token, m], rstd_x[token, m], rstd_k[token, m]
+                    own_sum[0] = 0
+                    for chunk in T.unroll(row.chunks):
+                        if row.has(chunk):
+                            _widen(chunk, grad, v)
+                            for i in T.unroll(row.pack):
+                                own_sum[0] = C.fma(grad.values[i], v.values[i], own_sum[0])
+                                grad_v[chunk, i] = C.fma(gate, grad.values[i], grad_v[chunk, i])
+                    which = T.cast((turn * streams + m) % 2, "int32")
+                    C.share_sums(own_sum, sums, which)
+
+                    norm = rx * rk * hidden**-0.5
+                    slope = 0.5 * gate * (1.0 - gate) * T.sqrt(norm / T.max(T.abs(product), 1e-30))
+                    grad_dot = T.Select(T.abs(product) * norm < clamp_value, 0.0, C.total(sums, which) * slope)
+                    x_pull, k_pull = -product * rx * rx / hidden, -product * rk * rk / hidden
+                    for chunk in T.unroll(row.chunks):
+                        if row.has(chunk):
+                            C.move(w[0], weight_fused[m, row.column(chunk)], row.pack)
+                            C.move(grad_w_pack[0], grad_w[own, m, row.column(chunk)], row.pack)
+                            _widen(chunk, grad, x, k)
+                            for i in T.unroll(row.pack):
+                                x_i, k_i = x.values[i], k.values[i]
+                                grad_w_pack[i] = C.fma(grad_dot * x_i, k_i, grad_w_pack[i])
+                                to_x = C.fma(x_i, x_pull, w[i] * k_i)
+                                x.values[i] = C.fma(grad_dot, to_x, grad.values[i]) if residual else grad_dot * to_x
+                                k.values[i] = grad_dot * C.fma(k_i, k_pull, w[i] * x_i)
+                            C.move(grad_w[own, m, row.column(chunk)], grad_w_pack[0], row.pack)
+                            C.move(grad_hidden_states[token, m, row.column(chunk)], x.values[0], row.pack)
+                            C.move(grad_kv[token, m, row.column(chunk)], k.values[0], row.pack)
+                for chunk in T.unroll(row.chunks):
+                    if row.has(chunk):
+                        C.move(grad_kv[token, streams, row.column(chunk)], grad_v[chunk, 0], row.pack)
+
+            if sums_on_chip:
+                for m, chunk in T.grid(streams, row.chunks):
+                    if row.has(chunk):
+                        C.move(grad_w_partial[partial, m, row.column(chunk)], grad_w[0, m, row.column(chunk)], row.pack)
+
+    return gate_backward

@@ -1,0 +1,34 @@
+"""The kernel of the n-gram hash. A thread makes one index of each layer."""
+
+import tilelang.language as T
+
+from cann_ops_tilelang.backends.cuda import dialect as C
+
+
+def ngram_hash(longest: int, tables: int) -> C.PrimFunc:
+    tokens, layers = C.sizes("tokens", "layers")
+    columns = (longest - 1) * tables
+
+    @T.prim_func
+    def ngram_hash(
+        ngram_token_ids: T.Tensor((tokens, longest), "int32"),
+        multipliers: T.Tensor((layers, longest), "int64"),
+        vocab_sizes: T.Tensor((layers, longest - 1, tables), "int32"),
+        offsets: T.Tensor((layers, columns), "int32"),
+        indices: T.Tensor((layers, tokens, columns), "int32"),
+    ) -> None:
+        with T.Kernel(C.blocks(tokens * columns), threads=C.THREADS) as block:
+            token, column = C.item(block) // columns, C.item(block) % columns
+            mixed = T.alloc_local((1,), "uint64")  # unsigned, so that the products may wrap
+            if token < tokens:
+                for layer in T.serial(layers):
+                    mixed[0] = T.uint64(0)
+                    for i in T.serial(column // tables + 2):
+                        token_id = T.cast(C.wide(ngram_token_ids[token, i]), "uint64")
+                        mixed[0] = mixed[0] ^ (token_id * T.cast(multipliers[layer, i], "uint64"))
+                    size = C.wide(T.max(vocab_sizes[layer, column // tables, column % tables], 1))
+                    rest = T.truncmod(T.reinterpret(mixed[0], "int64"), size)
+                    index = T.Select(rest < 0, rest + size, rest) + offsets[layer, column]
+                    indices[layer, token, column] = T.cast(index, "int32")
+
+    return ngram_hash

@@ -1,0 +1,59 @@
+"""The kernels of the mHC head."""
+
+import tilelang.language as T
+
+from cann_ops_tilelang.backends.cuda import dialect as C
+from cann_ops_tilelang.mhc.cuda.columns import Columns, add_up, total
+
+
+def head_mix_forward(streams: int) -> C.PrimFunc:
+    (tokens,) = C.sizes("tokens")
+
+    @T.prim_func
+    def head_mix_forward(
+        input_mix: T.Tensor((tokens, streams), "float32"),
+        mhc_scale: T.Tensor((1,), "float32"),
+        mhc_base: T.Tensor((streams,), "float32"),
+        output_mix: T.Tensor((tokens, streams), "float32"),
+        eps: T.float32,
+    ) -> None:
+        with T.Kernel(C.blocks(tokens * streams), threads=C.THREADS) as block:
+            t, m = C.item(block) // streams, C.item(block) % streams
+            if t < tokens:
+                output_mix[t, m] = C.sigmoid(C.fma(input_mix[t, m], mhc_scale[0], mhc_base[m]))[0] + eps
+
+    return head_mix_forward
+
+
+def head_mix_backward(streams: int) -> C.PrimFunc:
+    """A block makes one partial."""
+    tokens, partials = C.sizes("tokens", "partials")
+    columns = Columns(streams)
+
+    @T.prim_func
+    def head_mix_backward(
+        output_mix_grad: T.Tensor((tokens, streams), "float32"),
+        input_mix: T.Tensor((tokens, streams), "float32"),
+        mhc_scale: T.Tensor((1,), "float32"),
+        mhc_base: T.Tensor((streams,), "float32"),
+        input_mix_grad: T.Tensor((tokens, streams), "float32"),
+        mhc_scale_grad: T.Tensor((partials, 1), "float32"),
+        mhc_base_grad: T.Tensor((partials, streams), "float32"),
+    ) -> None:
+        with T.Kernel(C.blocks(partials, 1), threads=columns.threads) as block:
+            m, own = columns.own(), C.floats(2)
+            T.clear(own)
+            for turn in T.serial(columns.turns(block, partials, tokens)):
+                t = columns.token(block, partials, turn)
+                x = input_mix[t, m]
+                grad_logit = C.sigmoid(C.fma(x, mhc_scale[0], mhc_base[m]))[1] * output_mix_grad[t, m]
+                input_mix_grad[t, m] = grad_logit * mhc_scale[0]
+                own[0] += grad_logit
+                own[1] = C.fma(grad_logit, x, own[1])
+            sums = add_up(columns, own)
+            if C.thread() < streams:
+                mhc_base_grad[block, m] = sums[0, m]
+            if C.thread() == 0:
+                mhc_scale_grad[block, 0] = total(sums, 1, 0, streams)
+
+    return head_mix_backward

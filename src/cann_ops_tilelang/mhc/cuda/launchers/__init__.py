@@ -1,0 +1,1 @@
+"""The launchers, which import no TileLang."""

@@ -1,0 +1,112 @@
+"""The kernels around the projection's matrix products."""
+
+import tilelang.language as T
+import torch
+
+from cann_ops_tilelang.backends.cuda import dialect as C
+from cann_ops_tilelang.mhc.cuda.mixing import load_row
+
+_MERGE_THREADS = 64  # the backward has only a thread for each pack of a row
+
+
+def merge_forward(width: int) -> C.PrimFunc:
+    (logits,) = C.sizes("logits")
+    row = C.row(torch.float32, width)
+
+    @T.prim_func
+    def merge_forward(
+        fn: T.Tensor((logits, width), "float32"),
+        normw: T.Tensor((width,), "float32"),
+        out_fn: T.Tensor((logits, width), "float32"),
+    ) -> None:
+        with T.Kernel(C.blocks(logits * row.packs), threads=C.THREADS) as block:
+            j, d = row.locate(C.item(block))
+            if j < logits:
+                values, weights = load_row(fn, (j, d), row.pack), load_row(normw, (d,), row.pack)
+                for i in T.unroll(row.pack):
+                    values[i] *= weights[i]
+                C.move(out_fn[j, d], values[0], row.pack)
+
+    return merge_forward
+
+
+def merge_backward(width: int) -> C.PrimFunc:
+    (logits,) = C.sizes("logits")
+    row = C.row(torch.float32, width)
+
+    @T.prim_func
+    def merge_backward(
+        fn: T.Tensor((logits, width), "float32"),
+        normw: T.Tensor((width,), "float32"),
+        out_fn_grad: T.Tensor((logits, width), "float32"),
+        fn_grad: T.Tensor((logits, width), "float32"),
+        normw_grad: T.Tensor((width,), "float32"),
+    ) -> None:
+        with T.Kernel(-(-row.packs // _MERGE_THREADS), threads=_MERGE_THREADS) as block:
+            d = C.item(block, _MERGE_THREADS) * row.pack
+            if d < width:
+                weights, to_weights = load_row(normw, (d,), row.pack), load_row(normw_grad, (d,), row.pack)
+                for j in T.serial(logits):
+                    values, grad = load_row(fn, (j, d), row.pack), load_row(out_fn_grad, (j, d), row.pack)
+                    to_values = load_row(fn_grad, (j, d), row.pack)
+                    for i in T.unroll(row.pack):
+                        to_values[i] = C.fma(grad[i], weights[i], to_values[i])
+                        to_weights[i] = C.fma(grad[i], values[i], to_weights[i])
+                    C.move(fn_grad[j, d], to_values[0], row.pack)
+                C.move(normw_grad[d], to_weights[0], row.pack)
+
+    return merge_backward
+
+
+def project_forward(dtype: torch.dtype, width: int) -> C.PrimFunc:
+    """A block sums the squares of a token, and copies it to `wide` unless it is fp32 already."""
+    (tokens,) = C.sizes("tokens")
+    row = C.row(dtype, width)
+
+    @T.prim_func
+    def project_forward(
+        x: T.Tensor((tokens, width), row.element),
+        wide: T.Tensor((tokens, width), "float32"),
+        sqrsum: T.Tensor((tokens,), "float32"),
+    ) -> None:
+        with T.Kernel(C.blocks(tokens, 1), threads=row.threads) as block:
+            t, squares, sums = C.wide(block), C.floats(1), C.alloc_sums(1, row.threads)
+            squares[0] = 0
+            for chunk in T.serial(row.chunks):
+                if row.has(chunk):
+                    values = load_row(x, (t, row.column(chunk)), row.pack)
+                    for i in T.unroll(row.pack):
+                        squares[0] = C.fma(values[i], values[i], squares[0])
+                    if dtype != torch.float32:
+                        C.move(wide[t, row.column(chunk)], values[0], row.pack)
+            C.share_sums(squares, sums, 0)
+            if C.thread() == 0:
+                sqrsum[t] = C.total(sums, 0)
+
+    return project_forward
+
+
+def project_backward(dtype: torch.dtype, width: int) -> C.PrimFunc:
+    """Add both terms to `x_grad`. A narrow `x` then takes the place of `product`, for the next matrix product."""
+    (tokens,) = C.sizes("tokens")
+    row = C.row(dtype, width)
+
+    @T.prim_func
+    def project_backward(
+        sqrsum_grad: T.Tensor((tokens,), "float32"),
+        x: T.Tensor((tokens, width), row.element),
+        product: T.Tensor((tokens, width), "float32"),
+        x_grad: T.Tensor((tokens, width), row.element),
+    ) -> None:
+        with T.Kernel(C.blocks(tokens * row.packs), threads=C.THREADS) as block:
+            t, d = row.locate(C.item(block))
+            if t < tokens:
+                values, term = load_row(x, (t, d), row.pack), load_row(product, (t, d), row.pack)
+                grad, factor = load_row(x_grad, (t, d), row.pack), 2.0 * sqrsum_grad[t]
+                for i in T.unroll(row.pack):
+                    grad[i] = C.fma(factor, values[i], term[i] + grad[i])
+                C.move(x_grad[t, d], grad[0], row.pack)
+                if dtype != torch.float32:
+                    C.move(product[t, d], values[0], row.pack)
+
+    return project_backward

@@ -1,0 +1,76 @@
+"""The kernel that re-encodes e2m1 as e4m3 under larger blocks."""
+
+import tilelang.language as T
+
+from cann_ops_tilelang.backends.cuda import dialect as C
+from cann_ops_tilelang.quant.cuda import elements, matrices, scales, teams
+from cann_ops_tilelang.quant.cuda.elements import EXPONENT
+from cann_ops_tilelang.quant.cuda.variants import Codes, Scales, Tiling
+from cann_ops_tilelang.quant.formats import E4M3
+
+# An output scale lies this many binades below the largest input scale, and an input scale at most that many below it.
+_HEADROOM, _DEPTH = 6 << 23, 5 << 23
+_MAGNITUDES = 0x77  # in a byte of two codes
+
+
+def _rule(peak: C.Expr) -> tuple[C.Expr, C.Expr]:
+    scale = T.max(peak, T.uint32(_HEADROOM)) - _HEADROOM
+    return scale, scale
+
+
+def widen_losslessly(kind: Codes, target: Scales, tiling: Tiling, aligned: bool) -> C.PrimFunc:
+    """A pack lies within one block of the input."""
+    pack_bytes = tiling.pack // 2
+
+    @T.prim_func
+    def widen_losslessly(
+        x: matrices.declare("x", kind),
+        x_pitch: T.int64,
+        x_sf: scales.declare("x_sf", kind.scales),
+        x_sf_pitch: T.int64,
+        x_sf_step: T.int64,
+        data: T.Tensor(C.sizes("data_size"), "uint8"),
+        sf: scales.declare("sf", target),
+        sf_pitch: T.int64,
+        sf_step: T.int64,
+        rows: T.int64,
+        width: T.int64,
+        block_rows: T.int64,
+        block_packs: T.int64,
+        scales_down: T.int64,
+        scales_across: T.int64,
+        batches: T.int32,
+        tiles_down: T.int32,
+        tiles_across: T.int32,
+    ) -> None:
+        with T.Kernel(batches * tiles_down * tiles_across, threads=tiling.threads) as block:
+            packs = matrices.Packs(tiling.pack, aligned, width)
+            grid = teams.Grid(rows, block_rows, block_packs, scales_down, scales_across, tiles_down, tiles_across)
+            team = teams.join(block, tiling, grid, packs)
+            source = teams.hold(team, kind, (x, x_pitch, x_sf, x_sf_pitch, x_sf_step))
+            peak, lost, multiplier = T.alloc_local((1,), "uint32"), T.alloc_local((1,), "uint8"), C.floats(1)
+            peak[0] = T.uint32(0)
+            for step in team.steps():
+                teams.reach(team, source, step)
+                peak[0] = T.max(peak[0], source.scaling.scale(team.slot(step)) & EXPONENT)
+            lost[0] = T.Select(peak[0] < EXPONENT, T.uint8(0), T.uint8(_MAGNITUDES))
+            agreed = teams.agree(team, peak, _rule, scales.Stored(target, sf, sf_pitch, sf_step))[0]
+            out_scale = C.bits(agreed[0])
+
+            for step in team.steps():
+                teams.reach(team, source, step)
+                row, pack, is_inside = team.position(step)
+                if is_inside:
+                    scale = source.scaling.scale(team.slot(step))
+                    is_in_reach = (
+                        scale == scale & EXPONENT and T.min(scale, out_scale) > 0 and scale + _DEPTH >= out_scale
+                    )
+                    if not is_in_reach:
+                        for byte in T.unroll(pack_bytes):
+                            lost[0] = lost[0] | source.entries[team.slot(step) * pack_bytes + byte]
+                    multiplier[0] = T.Select(is_in_reach, C.from_bits(scale + (127 << 23) - out_scale), 1.0)
+                    codes = elements.encode(matrices.unscaled(source, team.slot(step)), multiplier, E4M3, "rint", 0)
+                    matrices.store(data, width, packs, row, pack, codes)
+            C.require(lost[0] & _MAGNITUDES == 0, "x cannot be cast losslessly: a value would change")
+
+    return widen_losslessly

@@ -1,0 +1,93 @@
+"""Small kernels for the tests of the CUDA back end."""
+
+import tilelang.language as T
+
+from cann_ops_tilelang.backends.cuda import dialect as C
+
+THREADS = 64
+WIDTH = 4 * THREADS
+
+
+def reverse_packs():
+    """Each row's packs of four in reverse order, through shared memory; and the first elements' sum in each warp."""
+    (rows,) = C.sizes("rows")
+
+    @T.prim_func
+    def reverse_packs(
+        x: T.Tensor((rows, WIDTH), "float32"),
+        y: T.Tensor((rows, WIDTH), "float32"),
+        sums: T.Tensor((rows, 2), "float32"),
+    ):
+        with T.Kernel(C.blocks(rows, 1), threads=THREADS) as row:
+            pack, staged = C.floats(4), T.alloc_shared((WIDTH,), "float32")
+            C.move(pack[0], x[row, 4 * C.thread()], 4)
+            C.move(staged[4 * C.thread()], pack[0], 4)
+            T.sync_threads()
+            C.move(y[row, 4 * C.thread()], staged[4 * (THREADS - 1 - C.thread())], 4)
+            for step in T.unroll(5):
+                pack[0] += T.shfl_xor(pack[0], 16 >> step)
+            if C.thread() % 32 == 0:
+                sums[row, C.thread() // 32] = pack[0]
+
+    return reverse_packs
+
+
+def staging(floats):
+    @T.prim_func
+    def staging(x: T.Tensor((1,), "float32")):
+        with T.Kernel(1, threads=1):
+            staged = T.alloc_shared((floats,), "float32")
+            staged[floats - 1] = x[0]
+            x[0] = staged[floats - 1] + 1
+
+    return staging
+
+
+def as_users_write():
+    """Tiles, fragments, a reduction across warps, narrow types and an atomic, with TileLang's own barriers."""
+    n = T.dynamic("n")
+
+    @T.prim_func
+    def as_users_write(
+        x: T.Tensor((n, 256), "bfloat16"),
+        count: T.Tensor((1,), "int32"),
+        flipped: T.Tensor((n, 256), "float16"),
+        codes: T.Tensor((n, 256), "float8_e4m3fn"),
+        peaks: T.Tensor((n,), "float32"),
+    ):
+        with T.Kernel(T.ceildiv(n, 4), threads=256) as tile:
+            staged, values = T.alloc_shared((4, 256), "bfloat16"), T.alloc_fragment((4, 256), "float32")
+            peak = T.alloc_fragment((4,), "float32")
+            T.copy(x[tile * 4, 0], staged)
+            T.copy(staged, values)
+            T.reduce_absmax(values, peak, dim=1)
+            T.copy(peak, peaks[tile * 4])
+            for i, j in T.Parallel(4, 256):
+                flipped[tile * 4 + i, j] = staged[i, 255 - j]
+            for i, j in T.Parallel(4, 256):
+                codes[tile * 4 + i, j] = values[i, j] * 16
+            T.atomic_add(count[0], 1)
+
+    return as_users_write
+
+
+def conversions():
+    """To each narrow type."""
+    (n,) = C.sizes("n")
+
+    @T.prim_func
+    def conversions(
+        x: T.Tensor((n, 4), "float32"),
+        e4m3: T.Tensor((n, 4), "float8_e4m3fn"),
+        e5m2: T.Tensor((n, 4), "float8_e5m2"),
+        fp16: T.Tensor((n, 4), "float16"),
+        bf16: T.Tensor((n, 4), "bfloat16"),
+    ):
+        with T.Kernel(C.blocks(n), threads=C.THREADS) as block:
+            i = C.item(block)
+            C.move(e4m3[i, 0], x[i, 0], 4)
+            C.move(e5m2[i, 0], x[i, 0], 4)
+            C.move(fp16[i, 0], x[i, 0], 4)
+            C.move(bf16[i, 0], x[i, 0], 4)
+
+    return conversions

@@ -1,0 +1,82 @@
+"""Each fault of the simulator, injected into the generated source of a kernel that is right."""
+
+import dataclasses
+import re
+
+import pytest
+import torch
+
+from cann_ops_tilelang.backends.cuda import SimulatorFault
+from cann_ops_tilelang.backends.cuda.simulator.program import Program
+
+BARRIER = r"__syncthreads\(\);"
+
+
+@pytest.fixture
+def run(sample):
+    """Return a function that runs `reverse_packs` on so many rows, after replacing a pattern in its source."""
+    lowered = sample("reverse_packs").lowered
+
+    def run(pattern, replacement, rows=1):
+        source, count = re.subn(pattern, replacement, lowered.source)
+        assert count == 1, lowered.source
+        x, y = torch.arange(rows * 256.0).view(rows, 256), torch.zeros(rows, 256)
+        Program(dataclasses.replace(lowered, source=source)).run([x, y, torch.zeros(rows, 2)])
+        return y
+
+    return run
+
+
+FAULTS = {
+    "past a tensor": (r"\(x \+ ", "(x + 4 + ", "bounds", "x", "thread 63 reads 16 bytes at 1024 of 1024"),
+    "before a tensor": (r"\(y \+ ", "(y + -4 + ", "bounds", "y", "thread 0 writes 16 bytes at -16"),
+    "past shared memory": (r"\(staged \+ (?=.* = \*)", "(staged + 4 + ", "bounds", "staged", "writes 16 bytes at 1024"),
+    "past an array": (r"\] = pack\[0\];", "] = pack[4];", "bounds", "pack", "byte 16 of an array of 16"),
+    "misaligned": (r"\(x \+ ", "(x + 2 + ", "alignment", "x", "16 bytes at an address that is 8 past"),
+    "no barrier": (BARRIER, "", "race", "staged", "which another thread reads with no barrier"),
+    "a warp's barrier": (BARRIER, "__syncwarp();", "race", "staged", "no barrier between"),
+    "some pass a barrier by": (BARRIER, r"if (threadIdx.x < 60) \g<0> else return;", "deadlock", None, "60 of 64"),
+    "two barriers": (BARRIER, r"if (threadIdx.x < 9) {\n\g<0>\n} else {\n\g<0>\n}", "deadlock", None, "others at that"),
+    "a lane has left": (BARRIER, r"\g<0> if (threadIdx.x == 3) return;", "deadlock", None, "lanes 0x8 of warp 0"),
+    "a lane outside the mask": (r"\(uint\)4294967295", "0xffff", "undefined", None, "under the mask 0xffff"),
+    "division by zero": (BARRIER, r"\g<0> pack[0] = blockDim.x / blockIdx.x;", "undefined", None, "division by zero"),
+    "an assertion": (
+        BARRIER,
+        r'device_assert_with_msg(rows > 1, "x[0] is wrong");',
+        "assertion",
+        None,
+        "x.0. is wrong",
+    ),
+    "an unknown function": (BARRIER, "tl::cp_async_commit();", "unmodelled", None, "cp_async_commit"),
+    "inline PTX": (BARRIER, 'asm volatile("bar.sync 0;");', "unmodelled", None, "inline PTX"),
+}
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_fault_names_its_kind_buffer_and_line(name, run):
+    pattern, replacement, kind, buffer, detail = FAULTS[name]
+    with pytest.raises(SimulatorFault, match=detail) as caught:
+        run(pattern, replacement)
+    fault = caught.value
+    assert (fault.kind, fault.buffer) == (kind, buffer)
+    assert (buffer or ";") in fault.source.splitlines()[fault.line - 1]
+
+
+def test_two_blocks_write_the_same_bytes(run):
+    with pytest.raises(SimulatorFault, match="which another block writes") as caught:
+        run(BARRIER, r"\g<0> if (threadIdx.x == 0) sums[0] = blockIdx.x + 0.5f;", rows=2)
+    assert (caught.value.kind, caught.value.core) == ("conflict", 1)
+
+
+def test_shared_memory_starts_poisoned_and_can_be_dumped(run):
+    assert run(r"\*\(float4\*\)\(staged .* = \*.*", "", rows=2).isnan().all()
+    with pytest.raises(SimulatorFault) as caught:
+        run(BARRIER, r"\g<0> device_assert(false);")
+    assert caught.value.dump("shared").splitlines()[1].split()[1:4] == ["00000000", "0000803f", "00000040"]
+
+
+def test_every_second_block_runs_its_threads_backwards(run):
+    y = run(
+        r"(?s)float pack\[4\];.*\n}", "static int turn; y[blockIdx.x * 256 + threadIdx.x] = turn++ % 64;\n}", rows=2
+    )
+    assert y[:, :64].tolist() == [list(range(64)), list(range(63, -1, -1))]

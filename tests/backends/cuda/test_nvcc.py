@@ -1,0 +1,119 @@
+"""The kernels at the widths of models, through NVIDIA's compiler. No GPU is needed."""
+
+import dataclasses
+import re
+import subprocess
+from unittest import mock
+
+import pytest
+
+from cann_ops_tilelang import simulate
+from cann_ops_tilelang.backends import cuda
+from cann_ops_tilelang.backends.cuda import lowering
+from cann_ops_tilelang.evaluation import benchmark, cases
+from cann_ops_tilelang.evaluation.case import Case
+
+pytestmark = pytest.mark.sweep
+
+ARCHITECTURES = ["sm_90a", "sm_100a"]
+WIDTHS = 4096, 7168
+SIXTEEN_BYTES = r"(\.global)?(\.nc)?\.(v4\.[bsuf]32|v2\.[bsuf]64)"
+
+
+def at_width(case, width):
+    parameters = dict(case.variant.parameters)
+    if "shape" in parameters:
+        parameters["shape"] = (3, width)
+        parameters |= {"axis": 0 if parameters["axis"] else 1} if "axis" in parameters else {}
+    parameters |= {name: size for name, size in (("hidden", width), ("width", 4 * width)) if name in parameters}
+    if parameters.get("group", 0) > 1024:
+        parameters["group"] = width
+    return benchmark.with_tokens(Case(case.operator, dataclasses.replace(case.variant, parameters=parameters)), 3)
+
+
+def kernels_of(case):
+    """Return the kernels that a case launches, without running them."""
+    launched = []
+    recording = mock.patch.object(cuda.Kernel, "__call__", lambda kernel, *_, **__: launched.append(kernel))
+    with recording, simulate("cuda"):
+        case.operator.function(**case.arguments())
+    return launched
+
+
+def family_kernels(family):
+    """Map every kernel of a family's portable cases to the case, and tell which of them stream."""
+    kernels, streaming = {}, set()
+    for operator in (each for each in cases.operators() if each.family == family):
+        for variant in (*operator.benchmarks, *(each for each in operator.checks if each.portable)):
+            for width in WIDTHS:
+                case = at_width(Case(operator, variant), width)
+                launched = kernels_of(case)
+                kernels = dict.fromkeys(launched, case) | kernels
+                if operator.streaming and variant in operator.benchmarks:
+                    streaming.update(launched)
+    return kernels, streaming
+
+
+def compile_together(nvcc, architecture, kernels, folder):
+    """Return what ptxas says of each kernel, and its PTX. One unit parses the headers once."""
+    from tilelang.contrib.nvcc import default_compile_options
+
+    sources = (each.lowered.source.replace(each.lowered.entry, f"kernel{n}") for n, each in enumerate(kernels))
+    (folder / "all.cu").write_text("\n".join(sources))
+    options = default_compile_options(list(lowering.NVCC_FLAGS))
+    command = [nvcc, "--cubin", f"-arch={architecture}", *options, "-w", "--ptxas-options=-v", "--keep", "all.cu"]
+    result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+
+    def by_kernel(text, start):
+        _, *pieces = re.split(rf"{start}kernel(\d+)", text)
+        return {kernels[int(number)]: body for number, body in zip(pieces[::2], pieces[1::2], strict=True)}
+
+    reports = by_kernel(result.stdout + result.stderr, "Compiling entry function '")
+    return reports, by_kernel((folder / "all.ptx").read_text(), r"\.entry ")
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize(
+    "family", [pytest.param(name, marks=pytest.mark.family(name)) for name in sorted(cases.families())]
+)
+def test_every_kernel_compiles_exactly_and_without_spills(family, architecture, nvcc, tmp_path, capsys):
+    kernels, streaming = family_kernels(family)
+    reports, programs = compile_together(nvcc, architecture, list(kernels), tmp_path)
+    faults, registers = [], {}
+    for kernel, case in kernels.items():
+        report, ptx = reports[kernel], programs[kernel]
+        registers[case.id] = int(re.search(r"Used (\d+) registers", report)[1])
+        frame, *spills = map(
+            int, re.search(r"(\d+) bytes stack frame, (\d+) bytes spill.*?(\d+) bytes", report).groups()
+        )
+        wrong = {
+            "spills": any(spills),
+            "keeps an array in local memory": frame > (8 if "assert" in kernel.lowered.source else 0),
+            "has a floating-point atomic": re.search(r"\b(atom|red)\.", ptx),
+            "divides approximately": re.search(r"\b(div|rcp|r?sqrt)\.(approx|full)", ptx),
+            "flushes subnormals": family == "quant" and ".ftz" in ptx,
+            "has no 16-byte load": kernel in streaming and not re.search(rf"\bld{SIXTEEN_BYTES}", ptx),
+            "has no 16-byte store": kernel in streaming
+            and "sf_only" not in case.operator.name
+            and not re.search(rf"\bst{SIXTEEN_BYTES}", ptx),
+        }
+        faults += [f"{case.id} {what}" for what, is_so in wrong.items() if is_so]
+    with capsys.disabled():
+        print(
+            f"\n{len(kernels)} kernels of {family} for {architecture}, with up to {max(registers.values())} registers"
+        )
+    assert faults == []
+
+
+@pytest.mark.parametrize("operator", ["engram_gate_bwd", "mhc_multilayer_recompute", "per_block_cast_lossless"])
+def test_tilelangs_jit_builds_the_simulated_source(operator, nvcc):
+    (kernel,) = kernels_of(at_width(benchmark.select(cases.operators([operator]), quick=True)[0], WIDTHS[-1]))
+    for capability in ((9, 0), (10, 0)):
+        assert kernel.compile(capability).get_kernel_source() == kernel.lowered.source
+
+
+def test_every_architecture_gets_the_same_source():
+    for operator in cases.operators():
+        for kernel in kernels_of(at_width(Case(operator, operator.benchmarks[0]), WIDTHS[0])):
+            assert lowering.lower(kernel.definition.trace(), lowering.PASS_CONFIGS, "sm_100a") == kernel.lowered
