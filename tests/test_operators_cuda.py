@@ -15,8 +15,11 @@ from cann_ops_tilelang.evaluation import benchmark, cases, peer
 from cann_ops_tilelang.evaluation.case import Case, map_tensors, tensors
 from cann_ops_tilelang.testing.params import for_case, for_operator
 
-each_operator = pytest.mark.parametrize("operator", list(map(for_operator, cases.operators())))
-STREAMING = [case for case in benchmark.select(cases.operators(), quick=False) if benchmark.is_headline(case)]
+BENCHMARKS = [case for case in benchmark.select(cases.operators(), quick=False) if case.variant.portable]
+STREAMING = list(filter(benchmark.is_headline, BENCHMARKS))
+each_operator = pytest.mark.parametrize(
+    "operator", list(map(for_operator, dict.fromkeys(case.operator for case in BENCHMARKS)))
+)
 
 
 H100 = SimpleNamespace(multi_processor_count=132, shared_memory_per_multiprocessor=228 << 10, major=9, minor=0)
@@ -93,6 +96,7 @@ def test_tile_kernels_takes_the_arguments_of_each_benchmark(monkeypatch):
         raise InterruptedError
 
     monkeypatch.setattr(pytest.importorskip("tilelang.jit").JITImpl, "__call__", stop)
+    monkeypatch.setattr("tile_kernels.mhc.multilayer_recompute_kernel._make_ptr_tables_batched", stop)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: H100)
     for case in STREAMING:

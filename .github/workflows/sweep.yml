@@ -27,6 +27,6 @@ jobs:
           python-version: "3.12"
       - if: matrix.task == 'sweep'
         run: | # where CI is set, a test that needs the CUDA toolkit fails without it
-          python -m pip install --target "$RUNNER_TEMP/cuda" 'cuda-toolkit[nvcc,cccl]==13.0.*'
+          python -m pip install --target "$RUNNER_TEMP/cuda" 'cuda-toolkit[nvcc,cccl,cudart]==13.0.*'
           echo "CUDA_HOME=$RUNNER_TEMP/cuda/nvidia/cu13" >>"$GITHUB_ENV"
       - run: scripts/run_ci.sh ${{ matrix.task }}

@@ -31,8 +31,9 @@ def per_block_cast(
         block_size: `(rows, columns)`. Blocks at the edges may be partial.
         use_tma_aligned_col_major_sf: Store `sf` column by column. Only its strides change.
         round_sf: Round `sf` up to a power of two, and divide by that.
-        use_packed_ue8m0: Store each scale's biased exponent as a byte, two to an int16, low byte first and padded
-            with zero. The bytes run along a row, but down a column if blocks are one wide. It needs `round_sf`.
+        use_packed_ue8m0: Store each scale's biased exponent as a byte, two to an int16 (on CUDA four to an int32),
+            low byte first and padded with zero. The bytes run along a row, but down a column if blocks are one wide.
+            It needs `round_sf`.
 
     Returns:
         `(data, sf)`. `data` is `float8_e4m3fn` of the shape of `x`, or for e2m1 `(tokens, hidden / 2)` int8 with the

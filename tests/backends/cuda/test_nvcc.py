@@ -44,7 +44,7 @@ def family_kernels(family):
     """Map every kernel of a family's portable cases to the case, and tell which of them stream."""
     kernels, streaming = {}, set()
     for operator in (each for each in cases.operators() if each.family == family):
-        for variant in (*operator.benchmarks, *(each for each in operator.checks if each.portable)):
+        for variant in (each for each in (*operator.benchmarks, *operator.checks) if each.portable):
             for width in WIDTHS:
                 case = at_width(Case(operator, variant), width)
                 launched = kernels_of(case)
@@ -114,6 +114,6 @@ def test_tilelangs_jit_builds_the_simulated_source(operator, nvcc):
 
 
 def test_every_architecture_gets_the_same_source():
-    for operator in cases.operators():
-        for kernel in kernels_of(at_width(Case(operator, operator.benchmarks[0]), WIDTHS[0])):
+    for case in benchmark.select(cases.operators(), quick=True):
+        for kernel in kernels_of(at_width(case, WIDTHS[0])) if case.variant.portable else ():
             assert lowering.lower(kernel.definition.trace(), lowering.PASS_CONFIGS, "sm_100a") == kernel.lowered

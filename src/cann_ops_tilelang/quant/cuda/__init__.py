@@ -58,7 +58,7 @@ def widen_losslessly(call: Call, source: Quantized, target: Quantized) -> None:
     outputs = target.data.view(torch.uint8).view(-1), *_flat_scales(target.sf, is_written=True)
     grid = _grid(target.sf, scales, (rows, columns), block, 1, tiling, is_written=True)
     kernel = cuda.kernel(_LOSSLESS, "widen_losslessly", _codes(source), scales, tiling, is_aligned)
-    kernel(*inputs, *outputs, rows, _units(columns, pack, is_aligned), *grid)
+    kernel(*inputs, *outputs, _units(columns, pack, is_aligned), *grid)
 
 
 def _cast(
@@ -87,8 +87,8 @@ def _cast(
     scale_arguments = (data.new_empty(0, dtype=torch.float32), 0, 0) if sf is None else _flat_scales(sf, is_written)
     grid = _grid(sf, scales, (period, columns), (height, width), rows // period, tiling, is_written)
     cast = Cast(kind, element, scales, how.scaling, how.rounding, writes, tiling, is_aligned)
-    sizes = period, _units(columns, pack, is_aligned)
-    cuda.kernel(_QUANTIZE, "quantize", cast)(*inputs, data, *scale_arguments, *sizes, *grid, how.bound)
+    sizes = _units(columns, pack, is_aligned), how.bound, *grid
+    cuda.kernel(_QUANTIZE, "quantize", cast)(*inputs, data, *scale_arguments, *sizes)
 
 
 def _grid(
@@ -101,7 +101,7 @@ def _grid(
         down, across = (down * scales.packing, across) if scales.by_column else (down, across * scales.packing)
     teams_across = -(-across // tiling.pack) if scales.by_column else across
     tiles = -(-down // tiling.teams[0]), -(-teams_across // tiling.teams[1])
-    return min(block[0], shape[0]), -(-block[1] // tiling.pack), down, across, batches, *tiles
+    return shape[0], min(block[0], shape[0]), -(-block[1] // tiling.pack), down, across, batches, *tiles
 
 
 def _readable(source: Tensor | Quantized, pack: int) -> tuple[tuple[Tensor | int, ...], bool]:

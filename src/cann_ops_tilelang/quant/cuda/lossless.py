@@ -33,19 +33,11 @@ def widen_losslessly(kind: Codes, target: Scales, tiling: Tiling, aligned: bool)
         sf: scales.declare("sf", target),
         sf_pitch: T.int64,
         sf_step: T.int64,
-        rows: T.int64,
         width: T.int64,
-        block_rows: T.int64,
-        block_packs: T.int64,
-        scales_down: T.int64,
-        scales_across: T.int64,
-        batches: T.int32,
-        tiles_down: T.int32,
-        tiles_across: T.int32,
     ) -> None:
-        with T.Kernel(batches * tiles_down * tiles_across, threads=tiling.threads) as block:
+        grid = teams.grid_parameters()
+        with T.Kernel(grid.batches * grid.tiles_down * grid.tiles_across, threads=tiling.threads) as block:
             packs = matrices.Packs(tiling.pack, aligned, width)
-            grid = teams.Grid(rows, block_rows, block_packs, scales_down, scales_across, tiles_down, tiles_across)
             team = teams.join(block, tiling, grid, packs)
             source = teams.hold(team, kind, (x, x_pitch, x_sf, x_sf_pitch, x_sf_step))
             peak, lost, multiplier = T.alloc_local((1,), "uint32"), T.alloc_local((1,), "uint8"), C.floats(1)

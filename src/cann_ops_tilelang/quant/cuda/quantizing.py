@@ -44,22 +44,14 @@ def quantize(cast: Cast) -> C.PrimFunc:
         sf: scales.declare("sf", cast.scales),
         sf_pitch: T.int64,
         sf_step: T.int64,
-        rows: T.int64,
         width: T.int64,
-        block_rows: T.int64,
-        block_packs: T.int64,
-        scales_down: T.int64,
-        scales_across: T.int64,
-        batches: T.int32,
-        tiles_down: T.int32,
-        tiles_across: T.int32,
         bound: T.float32,
     ) -> None:
-        with T.Kernel(batches * tiles_down * tiles_across, threads=tiling.threads) as block:
+        grid = teams.grid_parameters()
+        with T.Kernel(grid.batches * grid.tiles_down * grid.tiles_across, threads=tiling.threads) as block:
             if cast.rounding == "rint":  # the other rules need the registers
                 T.annotate_min_blocks_per_sm(tiling.least_blocks)
             packs = matrices.Packs(tiling.pack, cast.aligned, width)
-            grid = teams.Grid(rows, block_rows, block_packs, scales_down, scales_across, tiles_down, tiles_across)
             team = teams.join(block, tiling, grid, packs)
             source = teams.hold(team, cast.source, (x, x_pitch, x_sf, x_sf_pitch, x_sf_step))
             stored = scales.Stored(cast.scales, sf, sf_pitch, sf_step)

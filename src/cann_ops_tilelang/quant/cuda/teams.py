@@ -2,26 +2,34 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, fields
 
 import tilelang.language as T
+from tvm.tirx.script.builder import arg
 
 from cann_ops_tilelang.backends.cuda import dialect as C
 from cann_ops_tilelang.quant.cuda import matrices, scales
 from cann_ops_tilelang.quant.cuda.variants import Tiling
 
 
-class Grid(NamedTuple):
-    """The sizes of one batch of a launch. Blocks start afresh in each."""
+@dataclass(frozen=True)
+class Grid:
+    """The sizes of a launch's batches, in each of which the blocks start afresh."""
 
     rows: C.Expr
     block_rows: C.Expr
     block_packs: C.Expr
     scales_down: C.Expr
     scales_across: C.Expr
+    batches: C.Expr
     tiles_down: C.Expr
     tiles_across: C.Expr
+
+
+def grid_parameters() -> Grid:
+    """Append a parameter for each field to the kernel that is being traced. The last three count blocks of threads."""
+    names = [field.name for field in fields(Grid)]
+    return Grid(*(arg(name, T.int32() if name in names[-3:] else T.int64()) for name in names))
 
 
 @dataclass(frozen=True)

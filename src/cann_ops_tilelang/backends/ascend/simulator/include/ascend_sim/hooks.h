@@ -38,7 +38,7 @@ struct NamedRegister {
   ~NamedRegister();
 };
 
-using simulator::Access;
+using simulator::Access, simulator::Argument;
 
 void check_ub_element(Access access, const void* address, size_t bytes, size_t alignment);
 void check_gm_element(Access access, const void* address, size_t bytes, size_t alignment);
