@@ -71,7 +71,7 @@ def assert_same():
 
     def assert_same(actual, expected, **options):
         if isinstance(expected, torch.Tensor):
-            assert compare.mismatch(actual.cpu(), expected.cpu(), **options) is None
+            assert compare.mismatch(compare.on_cpu(actual), compare.on_cpu(expected), **options) is None
         elif expected is None:
             assert actual is None
         else:

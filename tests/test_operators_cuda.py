@@ -11,7 +11,7 @@ import cann_ops_tilelang as ops
 from cann_ops_tilelang.backends import cuda
 from cann_ops_tilelang.backends.cuda.simulator.program import Program
 from cann_ops_tilelang.backends.simulator import signature
-from cann_ops_tilelang.evaluation import benchmark, cases, peer
+from cann_ops_tilelang.evaluation import benchmark, cases, checking, compare, peer
 from cann_ops_tilelang.evaluation.case import Case, map_tensors, tensors
 from cann_ops_tilelang.testing.params import for_case, for_operator
 
@@ -43,6 +43,34 @@ def test_streaming_operators_move_their_bytes_once_and_16_at_a_time(case, device
     weights = 3 * 16 * case.parameters["hidden"] if case.operator.name == "engram_gate_fwd" else 0
     assert counts["bytes"] <= moved - weights <= 1.02 * counts["bytes"]
     assert moved / counts["global_accesses"] > 8
+
+
+def test_a_result_comes_from_the_device_with_its_padded_strides():
+    with FakeTensorMode():
+        assert compare.on_cpu(torch.empty_strided((6, 2), (1, 8), device="cuda")).stride() == (1, 8)
+
+
+@pytest.mark.parametrize(
+    ("case", "device"),
+    [for_case(case, "cuda-sim") for case in STREAMING if "packed" in case.label],
+    indirect=["device"],
+)
+def test_the_rival_in_benchmarks_reads_and_writes_words_of_four(case, device, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    operator, arguments = case.operator, benchmark.with_tokens(case, 32).arguments()
+    actual = operator.outputs(arguments, operator.formula(**arguments))
+    for name, expected in checking.expected_outputs(operator, arguments).items():
+        assert compare.judge(operator, arguments, name, actual[name], expected) == ""
+
+
+@pytest.mark.parametrize(("case", "device"), [for_case(case, "cuda-sim", 1) for case in STREAMING], indirect=["device"])
+def test_a_gpus_repeated_inputs_lie_as_those_made_whole(case, device):
+    def layouts(arguments):
+        return {name: (tensor.shape, tensor.stride(), tensor.dtype) for name, tensor in tensors(arguments)}
+
+    parameters = {"shape": (1024, 512)} if "shape" in case.parameters else {"tokens": 1024, "hidden": 8}
+    case = Case(case.operator, dataclasses.replace(case.variant, parameters=case.parameters | parameters))
+    assert layouts(benchmark._repeated_arguments(case, device)) == layouts(case.arguments())
 
 
 @each_operator
@@ -89,7 +117,7 @@ def test_a_graph_on_a_side_stream_replays_what_a_call_does(operator, assert_same
 
 @pytest.mark.sweep
 def test_tile_kernels_takes_the_arguments_of_each_benchmark(monkeypatch):
-    """Up to its first kernel, on fake tensors. It has no MX."""
+    """Up to its first kernel, on fake tensors. It has no MX, and takes no packed scales to cast under."""
     pytest.importorskip("tile_kernels")
 
     def stop(*_, **__):
@@ -104,7 +132,8 @@ def test_tile_kernels_takes_the_arguments_of_each_benchmark(monkeypatch):
         assert (twin is None) == ("mx" in case.operator.name)
         with ops.simulate("cuda"):
             arguments = benchmark.with_tokens(case, 128).arguments()
-        with FakeTensorMode(), pytest.raises(InterruptedError):
+        is_refused = "sf" in arguments and arguments["use_packed_ue8m0"]
+        with FakeTensorMode(), pytest.raises(AssertionError if is_refused else InterruptedError):
             (twin or stop)(**map_tensors(fake_on_gpu, arguments))
 
 

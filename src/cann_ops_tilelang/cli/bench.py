@@ -1,6 +1,8 @@
 """`ops-tilelang bench`."""
 
 import json
+import sys
+from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -68,7 +70,8 @@ def bench(
         return []
 
     verdict = common.Verdict()
-    with common.clear_errors(), targets.running_on(backend.value) as device:
+    # TileLang logs its builds to the standard output.
+    with common.clear_errors(), redirect_stdout(sys.stderr), targets.running_on(backend.value) as device:
         selected = benchmark.select(cases.operators(operators or ()), quick, matching)
         if tokens is not None:
             selected = benchmark.at_model_size(selected, tokens)

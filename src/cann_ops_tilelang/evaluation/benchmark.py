@@ -14,11 +14,12 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from cann_ops_tilelang.backends.simulation import simulate
-from cann_ops_tilelang.evaluation import checking, peer, timing
+from cann_ops_tilelang.evaluation import checking, compare, peer, timing
 from cann_ops_tilelang.evaluation.case import DTYPES, Arguments, Case, NamedMatrix, Operator, map_tensors, tensors
 
 _MODEL_TOKENS = 2048
 _SIMULATED_TOKENS = 256
+_REPEATED_TOKENS = 512  # whole blocks, words and padding in every layout
 _COUNTS = {
     "ascend": ("gm_read_bytes", "gm_written_bytes", "vector_instructions"),
     "cuda": ("global_read_bytes", "global_written_bytes", "global_accesses"),
@@ -101,7 +102,10 @@ def time_case(case: Case, device: torch.device, rounds: int, compiled: bool) -> 
     operator = case.operator
     arguments, size = _checked_arguments(case, device)
     copies = timing.sets_to_rotate(size, device) - 1
-    sets = [arguments, *(map_tensors(lambda _, tensor: _copy(tensor), arguments) for _ in range(copies))]
+    sets = [
+        arguments,
+        *(map_tensors(lambda _, tensor: compare.copy_to(tensor, device), arguments) for _ in range(copies)),
+    ]
     formula = operator.formula or operator.reference
     functions = {"seconds": operator.function, "eager_seconds": formula}
     if compiled:
@@ -145,20 +149,32 @@ def geometric_means(timings: Sequence[Timing]) -> dict[str, float]:
 
 def _checked_arguments(case: Case, device: torch.device) -> tuple[Arguments, int]:
     """Return a case's arguments on `device`, and its bytes: inputs plus outputs. An updated tensor is both."""
-    operator, arguments = case.operator, case.arguments()
+    operator = case.operator
     # A GPU runs the same kernel for any token count, and would otherwise spend minutes waiting for the references.
-    checked = for_simulator([case])[0].arguments() if device.type == "cuda" else arguments
-    if faults := checking.faults(operator, checked, device):
+    is_shortened = device.type == "cuda" and is_headline(case) and not _has_weights(case)
+    arguments = (with_tokens(case, _SIMULATED_TOKENS) if is_shortened else case).arguments()
+    if faults := checking.faults(operator, arguments, device):
         raise checking.WrongResult("\n".join(faults))
-    arguments = map_tensors(lambda _, tensor: tensor if device.type == "cpu" else _copy(tensor, device), arguments)
+    if is_shortened and _tokens(case) % _REPEATED_TOKENS == 0:
+        arguments = _repeated_arguments(case, device)
+    elif device.type != "cpu":
+        arguments = map_tensors(lambda _, each: compare.copy_to(each, device), case.arguments())
     outputs = operator.outputs(arguments, operator.function(**arguments)).values()
     inputs = [tensor for name, tensor in tensors(arguments) if not operator.overwrites(name)]
     return arguments, sum(tensor.nbytes for tensor in (*inputs, *outputs) if tensor is not None)
 
 
-def _copy(tensor: torch.Tensor, device: torch.device | None = None) -> torch.Tensor:
-    """Unlike `clone` and `to`, this keeps the padding of column-major scales."""
-    return tensor.new_empty_strided(tensor.shape, tensor.stride(), device=device).copy_(tensor)
+def _repeated_arguments(case: Case, device: torch.device) -> Arguments:
+    """Make the arguments of a few tokens, and repeat them on the device. A reference would take seconds for all."""
+    few, fewer = (with_tokens(case, tokens).arguments() for tokens in (_REPEATED_TOKENS, _REPEATED_TOKENS // 2))
+    shapes, times = {name: tensor.shape for name, tensor in tensors(fewer)}, _tokens(case) // _REPEATED_TOKENS
+
+    def repeated(name: str, tensor: torch.Tensor) -> torch.Tensor:
+        counts = [1 if size == other else times for size, other in zip(tensor.shape, shapes[name], strict=True)]
+        tensor = tensor.to(device)
+        return tensor.repeat(counts) if tensor.is_contiguous() else tensor.T.repeat(counts[::-1]).T
+
+    return map_tensors(repeated, few)
 
 
 def _working_twin(case: Case, arguments: Arguments) -> Callable[..., Any] | None:

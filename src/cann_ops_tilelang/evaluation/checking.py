@@ -43,8 +43,9 @@ def faults(operator: Operator, arguments: Arguments, device: torch.device, layou
     with allocating_with(fences.empty):
         outputs = operator.outputs(placed, operator.function(**placed))
 
+    actual = {name: compare.on_cpu(output) for name, output in outputs.items() if output is not None}
     found = [
-        compare.judge(operator, arguments, name, None if (actual := outputs[name]) is None else actual.cpu(), expected)
+        compare.judge(operator, arguments, name, actual.get(name), expected)
         for name, expected in expected_outputs(operator, arguments).items()
     ]
     for (name, before), (_, after) in zip(tensors(arguments), tensors(placed), strict=True):

@@ -39,6 +39,16 @@ def bits(tensor: Tensor) -> Tensor:
     return tensor.view(_INTEGERS[tensor.itemsize])
 
 
+def copy_to(tensor: Tensor, device: torch.device | str) -> Tensor:
+    """Unlike `Tensor.to`, this keeps all strides, and so the padding of column-major scales."""
+    return tensor.new_empty_strided(tensor.shape, tensor.stride(), device=device).copy_(tensor)
+
+
+def on_cpu(tensor: Tensor) -> Tensor:
+    """Return a result for `mismatch`."""
+    return tensor if tensor.is_cpu else copy_to(tensor, "cpu")
+
+
 def mismatch(
     actual: Tensor, expected: Tensor, tolerance: float | None = None, decodes: bool = False
 ) -> Mismatch | None:

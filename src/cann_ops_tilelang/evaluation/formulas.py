@@ -11,6 +11,7 @@ from torch import Tensor
 
 from cann_ops_tilelang.quant import QuantTensor
 from cann_ops_tilelang.quant.cast_back import OUTPUT_DTYPES
+from cann_ops_tilelang.quant.layout import scale_layout
 
 Block = tuple[int, int]
 
@@ -141,11 +142,12 @@ def _dequantize(x: QuantTensor, block: Block) -> Tensor:
     return _matrix(blocks * _load(x[1], block, blocks), values.shape)
 
 
-def _pairs(exponents: Tensor, block: Block) -> Tensor:
-    """Put neighbouring blocks' exponents on a last axis of two."""
+def _pairs(exponents: Tensor, block: Block, count: int = 2) -> Tensor:
+    """Put neighbouring blocks' exponents on a last axis of two, or of `count`."""
     if block[1] == 1:
-        return F.pad(exponents, (0, 0, 0, len(exponents) % 2)).unflatten(0, (-1, 2)).transpose(1, 2).contiguous()
-    return F.pad(exponents, (0, exponents.shape[1] % 2)).unflatten(1, (-1, 2))
+        padded = F.pad(exponents, (0, 0, 0, -len(exponents) % count))
+        return padded.unflatten(0, (-1, count)).transpose(1, 2).contiguous()
+    return F.pad(exponents, (0, -exponents.shape[1] % count)).unflatten(1, (-1, count))
 
 
 def _powers(pairs: Tensor, block: Block, blocks: Tensor) -> Tensor:
@@ -156,15 +158,18 @@ def _powers(pairs: Tensor, block: Block, blocks: Tensor) -> Tensor:
 def _store(sf: Tensor, block: Block, use_packed_ue8m0: bool, use_tma_aligned_col_major_sf: bool = False) -> Tensor:
     sf = sf[:, 0, :, 0]
     if use_packed_ue8m0:
-        pairs = _pairs(sf.view(torch.int32) >> 23, block)
-        sf = (pairs[..., 0] | (pairs[..., 1] << 8)).to(torch.int16)
+        word = scale_layout("cuda" if sf.is_cuda else None).word
+        first, *others = _pairs(sf.view(torch.int32) >> 23, block, word.itemsize).unbind(-1)
+        sf = sum((byte << 8 * place for place, byte in enumerate(others, 1)), first).to(word)
     return sf.T.contiguous().T if use_tma_aligned_col_major_sf else sf.contiguous()
 
 
 def _load(sf: Tensor, block: Block, blocks: Tensor) -> Tensor:
     if sf.dtype == torch.float32:
         return sf[:, None, :, None]
-    return _powers(torch.stack([sf.int() & 255, (sf.int() >> 8) & 255], -1), block, blocks)
+    return _powers(
+        torch.stack([(sf.int() >> 8 * place) & 255 for place in range(sf.dtype.itemsize)], -1), block, blocks
+    )
 
 
 def _e2m1_values(codes: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import cann_ops_tilelang as ops
-from cann_ops_tilelang.backends import compiler, cuda
+from cann_ops_tilelang.backends import cuda
 from cann_ops_tilelang.evaluation import timing
 from cann_ops_tilelang.evaluation.compare import bits
 
@@ -24,6 +24,11 @@ def test_a_launch_is_recorded_with_its_counts(sample):
     assert (launch.name, "__syncthreads" in launch.source) == ("reverse_packs", True)
     moved = {"global_read_bytes": 3072, "global_written_bytes": 3072 + 24, "global_accesses": 3 * (2 * 64 + 2)}
     assert launch.counts == {"blocks": 3, "threads": 64, "shared_bytes": 1024, **moved}
+
+
+def test_an_empty_grid_is_an_error_as_on_a_gpu(sample):
+    with pytest.raises(ValueError, match=r"cannot run as a grid of \[0, 1, 1\] blocks"):
+        sample("reverse_packs")(torch.empty(0, 256), torch.empty(0, 256), torch.empty(0, 2))
 
 
 def test_tensors_that_are_not_aligned_go_through_copies(sample):
@@ -71,7 +76,7 @@ int main() {
 def test_the_model_converts_as_the_toolkits_own_host_code(sample, nvcc, tmp_path):
     """On every fp32 value with 12 bits of mantissa, which holds each format's ties, and on both of its neighbours."""
     (tmp_path / "convert.cc").write_text(TOOLKIT_CONVERSIONS)
-    subprocess.run([nvcc, "-O1", "-ccbin", compiler.find().command[-1], "convert.cc"], cwd=tmp_path, check=True)
+    subprocess.run([nvcc, "-O1", "--cudart=none", "--cudadevrt=none", "convert.cc"], cwd=tmp_path, check=True)
     x = ((torch.arange(2**21) << 11)[:, None] + torch.arange(-1, 2)).int().view(torch.float32).view(-1, 4)
     output = subprocess.check_output(tmp_path / "a.out", input=x.numpy().tobytes())
     expected = torch.frombuffer(bytearray(output), dtype=torch.int16).view(-1, 4, 4).unbind(-1)

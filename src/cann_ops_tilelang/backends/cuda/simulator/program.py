@@ -32,7 +32,7 @@ class Program(driver.Program[Lowered]):
         grid, threads = (
             [signature.evaluate(size, values) for size in each] for each in (lowered.grid, lowered.threads)
         )
-        fits = all(0 <= size <= most for size, most in zip(grid, _LARGEST_GRID, strict=True))
+        fits = all(0 < size <= most for size, most in zip(grid, _LARGEST_GRID, strict=True))
         if not (fits and 0 < math.prod(threads) <= _MOST_THREADS):
             raise ValueError(f"{lowered.name} cannot run as a grid of {grid} blocks of {threads} threads")
         counts = {"blocks": math.prod(grid), "threads": math.prod(threads), "shared_bytes": lowered.shared_bytes}
