@@ -12,9 +12,10 @@ task_lint() {
   mypy
 }
 
-# The tests that need no device, and the simulators' counts against their baselines.
+# The tests that need no device, level 1 on the CPU's fastest instruction set, and the simulators' counts against their baselines.
 task_cpu() {
   scripts/run_test.sh --backend cpu "${simulators[@]}"
+  OPS_TILELANG_TEST_LEVEL=1 scripts/run_test.sh --backend cpu -K 'not avx2|portable'
   python -m pytest --run-benchmark -m benchmark "${simulators[@]}" --numprocesses auto --dist worksteal
 }
 

@@ -74,6 +74,7 @@ def test_opcheck(operator, tokens, monkeypatch):
 
 
 @each_operator
+@pytest.mark.level(1)
 def test_fixed_shapes(operator, assert_same):
     compiled, counter = counted(operator.function, dynamic=False)
     with torch.inference_mode():
@@ -232,6 +233,7 @@ assert "tilelang" not in sys.modules
 """
 
 
+@pytest.mark.level(1)
 def test_every_operator_traces_as_one_graph_on_fake_npu_tensors(python):
     result = python("-c", FAKE_NPU)
     assert result.stdout.split() == list(cases.OPERATORS), result.stderr

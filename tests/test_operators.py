@@ -90,7 +90,10 @@ def test_cuda(case, device, seed):
     assert_right_or_refused(case, device, seed)
 
 
-@each_operator
+LARGE_AT_LEVEL_0 = ("engram_gate_bwd", "mhc_post_forward", "per_token_cast", "cast_back")
+
+
+@pytest.mark.parametrize("operator", [for_operator(each, int(each.name not in LARGE_AT_LEVEL_0)) for each in OPERATORS])
 def test_large_results_match(operator, seed):
     """These pass the sizes at which results are pooled and streamed, and work is shared between threads."""
     assert checking.case_faults(with_tokens(operator, 2049 if operator.tolerance is None else 300), CPU, seed) == []

@@ -50,7 +50,7 @@ def test_a_models_gradients_match_float64():
     assert_all_close(gradients(small(), batch_of(9)), gradients(small("PlainModel").double(), batch_of(9)), 1e-7)
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.level(1))])
 def test_forward_and_backward_are_one_graph_each(dynamic):
     graphs = []
 
@@ -149,6 +149,7 @@ distributed.destroy_process_group()
 """
 
 
+@pytest.mark.level(1)
 def test_two_ranks_give_the_gradients_of_one_process(python, tmp_path):
     model, batch = small(), batch_of(9)
     torch.save((model.state_dict(), batch), tmp_path / "inputs.pt")

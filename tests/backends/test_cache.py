@@ -38,6 +38,7 @@ def test_importing_builds_and_loads_nothing(folder, python):
     assert not folder.exists()
 
 
+@pytest.mark.level(1)
 def test_processes_share_a_cold_cache_and_then_need_no_tilelang(folder, python):
     with ThreadPoolExecutor() as pool:
         results = list(pool.map(lambda _: python("-c", CALL, 1), range(3)))

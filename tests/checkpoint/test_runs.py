@@ -137,6 +137,7 @@ app(["dequantize", "fp8", "back"])
 """
 
 
+@pytest.mark.level(1)
 def test_two_ranks_write_the_bytes_of_one_and_fail_together(source, tmp_path, python):
     checkpoint.quantize(source, tmp_path / "one fp8", "fp8-block")
     checkpoint.dequantize(tmp_path / "one fp8", tmp_path / "one back")

@@ -114,6 +114,7 @@ class TestCheck:
             ("OPS_TILELANG_CACHE_DIR", "kernel cache"),
         ],
     )
+    @pytest.mark.level(1)
     def test_a_setting_that_points_nowhere_fails_the_run(self, variable, message, python):
         result = python("-m", "cann_ops_tilelang", "check", *ONE_CASE, **{variable: "/dev/null/nowhere"})
         assert result.returncode != 0

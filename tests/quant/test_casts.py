@@ -109,6 +109,7 @@ def test_given_token_scales_may_be_in_storage_form(tokens, packed, column_major,
         assert_same(ops.per_token_cast_with_precomputed_sf(x, "e4m3", 128, form, **flags), data)
 
 
+@pytest.mark.level(1, backend="ascend-sim")
 def test_token_casts_fill_supplied_buffers(device, assert_same):
     x = torch.randn(9, 576).bfloat16().to(device)
     data, sf = ops.per_token_cast(x, "e4m3", 128, round_sf=True)

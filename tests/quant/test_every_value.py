@@ -60,6 +60,7 @@ def test_mx_encoders(fmt, options, dtype, encoder_device, assert_same):
 
 @each_dtype
 @pytest.mark.parametrize("fmt", TYPE_NUMBERS)
+@pytest.mark.level(1)
 def test_mx_encoders_off_the_last_axis(fmt, dtype, device, assert_same):
     x, options = blocks_of_every_value(dtype).T.contiguous(), {"dst_type": TYPE_NUMBERS[fmt], "axis": 0}
     assert_same(ops.dynamic_mx_quant(x.to(device), **options), reference.dynamic_mx_quant(x, **options))
@@ -86,6 +87,7 @@ def test_given_scales(fmt, dtype, each_isa, assert_same):
 
 @each_dtype
 @pytest.mark.parametrize("fmt", ["e4m3", "e2m1"])
+@pytest.mark.level(1)
 def test_round_trips(fmt, dtype, device, assert_same):
     x = blocks_of_every_value(dtype).view(-1, 2048).clone()
     actual = x.to(device, copy=True)

@@ -46,6 +46,7 @@ def peaks(project):
     return peaks
 
 
+@pytest.mark.level(1)
 def test_a_refresh_measures_each_test_and_never_lowers_a_peak(project, peaks):
     project.run("--refresh-mem")
     first = peaks()
@@ -115,6 +116,7 @@ def test_peaks_are_saved_while_the_run_goes_on(project, peaks, interval, is_save
     assert project.run("--refresh-mem", f"--npu-mem-flush-interval={interval}").ret == 0
 
 
+@pytest.mark.level(1)
 def test_peaks_are_saved_when_the_run_is_terminated(project, peaks):
     project.write(
         "tests/quant/test_it.py", SIZES + "def test_waits(): open('waiting', 'w'); __import__('time').sleep(600)"

@@ -32,7 +32,7 @@ def test_levels_add_tests(project, monkeypatch, level, expected):
     project.write("test_it.py", LEVELS)
     if level:
         monkeypatch.setenv("OPS_TILELANG_TEST_LEVEL", level)
-    assert project.ran("-m", "not npu") == expected
+    assert project.ran("--backend=cpu", "--backend=ascend-sim") == expected
 
 
 @pytest.mark.parametrize("level", ["3", "", "full", "-1"])
@@ -130,7 +130,7 @@ def test_without_a_driver_npu_tests_skip_with_the_reason(project, monkeypatch):
     monkeypatch.setattr("cann_ops_tilelang.testing.devices.has_npu_driver", lambda: False)
     project.write("test_it.py", BACKENDS)
     result = project.run("-m", "npu", "-rs")
-    result.assert_outcomes(skipped=2, deselected=3)
+    result.assert_outcomes(skipped=2, deselected=5)
     result.stdout.fnmatch_lines(["*needs an Ascend device*"])
 
 

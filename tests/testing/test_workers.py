@@ -51,6 +51,7 @@ def test_a_failure_on_one_worker_stops_the_others(project, first):
     assert_the_slow_test_was_stopped(project)
 
 
+@pytest.mark.level(1)
 def test_workers_leave_an_interrupt_to_the_controller(project):
     first = "def test_ignores(): import signal; assert signal.getsignal(signal.SIGINT) == signal.SIG_IGN"
     project.write("test_it.py", TWO.format(first=first))
@@ -65,6 +66,7 @@ def test_workers_leave_an_interrupt_to_the_controller(project):
     assert_the_slow_test_was_stopped(project)
 
 
+@pytest.mark.level(1)
 def test_workers_take_the_devices_in_turn(project, monkeypatch):
     monkeypatch.setattr(devices, "faults", lambda backend: [])
     monkeypatch.setenv("ASCEND_RT_VISIBLE_DEVICES", "5, 7")

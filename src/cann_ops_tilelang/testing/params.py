@@ -13,9 +13,11 @@ def param_id(params: Mapping[str, Any]) -> str:
     return "".join(f"{field}," for field in fields(params))
 
 
-def for_operator(operator: Operator) -> Any:
-    """Return an operator as a parameter."""
-    return pytest.param(operator, id=operator.name, marks=pytest.mark.family(operator.family))
+def for_operator(operator: Operator, level: int = 0) -> Any:
+    """Return an operator as a parameter, for a test from `level` up."""
+    return pytest.param(
+        operator, id=operator.name, marks=[pytest.mark.family(operator.family), pytest.mark.level(level)]
+    )
 
 
 def for_case(case: Case, backend: str = "cpu", level: int = 0, **settings: Any) -> Any:
