@@ -28,6 +28,7 @@ def pair_of(**options):
 
 
 @pytest.mark.parametrize("leading", [(3, 7), (0, 2)], ids=str)
+@pytest.mark.level(1, backend="ascend-sim")
 def test_gradients_match_float64(leading, device):
     assert_matches_float64(*pair_of(), inputs_of(leading, torch.bfloat16), device)
 

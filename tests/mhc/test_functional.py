@@ -52,6 +52,7 @@ def pair_of(name):
 
 
 @each_function
+@pytest.mark.level(1, backend="ascend-sim")
 def test_gradients_match_float64(name, device):
     assert_matches_float64(*pair_of(name), inputs_of(name), device)
 
@@ -91,6 +92,7 @@ def test_strided_inputs(name):
 
 
 @pytest.mark.parametrize("name", ["mhc_pre", "mhc_head"])
+@pytest.mark.level(1, backend="ascend-sim")
 def test_a_learned_norm(name, device):
     assert_matches_float64(*pair_of(name), inputs_of(name) | {"norm_weight": torch.rand(4 * 96) + 0.5}, device)
 
@@ -117,6 +119,7 @@ def test_an_activation_may_be_changed_in_place(name):
 
 
 @pytest.mark.backend("ascend-sim")
+@pytest.mark.level(1, backend="ascend-sim")
 def test_inference_is_fused():
     function, inputs = pair_of("mhc_pre")[0], leaves(inputs_of("mhc_pre"))
     with ops.simulate("ascend") as record, torch.no_grad():

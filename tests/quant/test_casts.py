@@ -121,6 +121,7 @@ def test_token_casts_fill_supplied_buffers(device, assert_same):
         ops.per_token_cast(x, "e4m3", 128, use_tma_aligned_col_major_sf=True, out=(out, out_sf))
 
 
+@pytest.mark.level(1, backend="ascend-sim")
 def test_a_round_trip_leaves_the_gaps_between_rows(device, assert_same):
     wide = torch.randn(9, 700).bfloat16()
     actual = wide.to(device, copy=True)

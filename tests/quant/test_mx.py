@@ -92,6 +92,7 @@ def test_a_format_has_several_names(names, assert_same):
         )
 
 
+@pytest.mark.level(1, backend="ascend-sim")
 def test_dequantizing_by_hand(device):
     y = torch.tensor([[0x21] * 16, [0x77] * 16, [0x00] * 16], dtype=torch.uint8)
     mxscale = torch.tensor([[[0, 0xFF]], [[254, 0xFF]], [[0xFF, 0]]], dtype=torch.uint8)  # the padding is not read
