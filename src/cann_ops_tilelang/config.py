@@ -18,10 +18,12 @@ __all__ = [
     "get_num_vector_cores",
     "get_token_alignment",
     "is_ascend_available",
+    "is_compilation_allowed",
     "is_cuda_available",
     "require_ascend",
     "reset_runtime_config",
     "set_amax_clamp_for_quant",
+    "set_compilation_allowed",
     "set_cpu_pool_limit",
     "set_num_ai_cores",
     "set_token_alignment",
@@ -41,6 +43,7 @@ class _Settings:
         self.token_alignment = 128
         self.clamps = dict(_DEFAULT_CLAMPS)
         self.cpu_pool_limit = 1 << 30
+        self.may_compile = True
 
 
 class _ThreadState(threading.local):
@@ -153,7 +156,19 @@ def cpu_settings() -> tuple[object, ...]:
 
 def should_print_kernel_source() -> bool:
     """Tell whether `OPS_TILELANG_PRINT_KERNEL_SOURCE` asks for the generated source at each launch."""
-    return os.environ.get("OPS_TILELANG_PRINT_KERNEL_SOURCE", "").lower() in ("1", "true", "yes", "on")
+    return _is_on("OPS_TILELANG_PRINT_KERNEL_SOURCE")
+
+
+def is_compilation_allowed() -> bool:
+    """Tell whether a kernel that no cache holds may be built. `OPS_TILELANG_NO_COMPILE` forbids it too."""
+    return _settings.may_compile and not _is_on("OPS_TILELANG_NO_COMPILE")
+
+
+def set_compilation_allowed(allowed: bool) -> None:
+    """With `False`, a call that would have to build a kernel raises `RuntimeError` instead."""
+    if not isinstance(allowed, bool):
+        raise TypeError(f"allowed must be a bool, got {type(allowed).__name__}")
+    _settings.may_compile = allowed
 
 
 def get_token_alignment() -> int:
@@ -253,6 +268,10 @@ def _query_npu_cores(device_index: int) -> int:
 @_constant_when_compiled
 def _gpu_cores(device_index: int) -> int:
     return torch.cuda.get_device_properties(device_index).multi_processor_count
+
+
+def _is_on(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() in ("1", "true", "yes", "on")
 
 
 def _require_int(name: str, value: object) -> None:

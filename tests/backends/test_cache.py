@@ -6,10 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import torch
 
 import cann_ops_tilelang
+from cann_ops_tilelang import config
 from cann_ops_tilelang.backends import cache, compiler, definition
 from cann_ops_tilelang.backends.cpu import isa
+from cann_ops_tilelang.evaluation import targets
 
 CALL = """
 import sys, torch, cann_ops_tilelang as ops
@@ -82,6 +85,31 @@ def test_an_unusable_folder_is_named(folder):
     folder.write_text("a file")
     with pytest.raises(RuntimeError, match="OPS_TILELANG_CACHE_DIR"):
         cache.fetch("kernel", {}, write_library)
+
+
+def test_with_compilation_off_only_intact_entries_are_served(folder, monkeypatch):
+    entry = cache.fetch("kernel", {}, write_library)
+    monkeypatch.setenv("OPS_TILELANG_NO_COMPILE", "1")
+    assert cache.fetch("kernel", {}, pytest.fail) == entry
+    (entry / "library").write_bytes(b"cod3")
+    with pytest.raises(RuntimeError, match="the kernel kernel is not in the cache"):
+        cache.fetch("kernel", {}, pytest.fail)
+
+
+@pytest.mark.parametrize("target", ["cpu", "ascend-sim", "cuda-sim"])
+def test_with_compilation_off_a_call_names_its_kernel_and_writes_nothing(folder, target):
+    config.set_compilation_allowed(False)
+    x_grad, backend = torch.zeros(2, 128), target.removesuffix("-sim")
+    message = rf"mhc.{backend}.expand.expand_backward\(float32, 13.*OPS_TILELANG_NO_COMPILE.*ops-tilelang warmup"
+    with targets.running_on(target), pytest.raises(RuntimeError, match=message):
+        cann_ops_tilelang.expand_to_mhc_backward(torch.ones(2, 13, 128), x_grad)
+    assert not x_grad.any()
+    assert not folder.exists()
+
+
+def test_the_switch_takes_only_a_bool():
+    with pytest.raises(TypeError, match="allowed must be a bool, got str"):
+        config.set_compilation_allowed("no")
 
 
 def test_a_missing_compiler_is_named(monkeypatch):

@@ -11,7 +11,22 @@ from pathlib import Path
 import platformdirs
 from filelock import FileLock
 
+from cann_ops_tilelang import config
+
 _CHECKSUMS = "checksums.json"
+
+
+class CompilationRefused(RuntimeError):
+    """A kernel would have to be built while compilation is switched off."""
+
+    @classmethod
+    def of(cls, kernel: object, place: str) -> "CompilationRefused":
+        """Return the error for a kernel that was looked for in `place`."""
+        return cls(
+            f"the kernel {kernel} is not in {place}, and compilation is switched off (OPS_TILELANG_NO_COMPILE or "
+            "config.set_compilation_allowed). Without that switch, run `ops-tilelang warmup` for this call's width, "
+            "dtype and options, or make the call once"
+        )
 
 
 def directory() -> Path:
@@ -34,11 +49,14 @@ def fetch(name: str, key: Mapping[str, object], build: Callable[[Path], None]) -
     """Return the intact entry for `key`, first calling `build` on an empty folder if there is none.
 
     `key` holds everything that the files depend on, as values with a stable `repr`. Of several processes that miss at
-    once, one builds and the others wait. A hit writes nothing, so a warm cache may be read-only.
+    once, one builds and the others wait. A hit writes nothing, so a warm cache may be read-only. While compilation is
+    switched off a miss writes nothing either, and raises an error that shows the key's `definition`, else `name`.
     """
     entry = directory() / f"{name}-{_hash(repr(sorted(key.items())).encode())[:24]}"
     if _is_intact(entry):
         return entry
+    if not config.is_compilation_allowed():
+        raise CompilationRefused.of(key.get("definition", name), f"the cache {entry.parent}")
     lock = FileLock(f"{entry}.lock")
     try:
         entry.parent.mkdir(parents=True, exist_ok=True)

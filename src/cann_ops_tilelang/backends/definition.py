@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from cann_ops_tilelang.backends import cache
+from cann_ops_tilelang.backends import cache, locks
 
 _SOURCE_SUFFIXES = (".py", ".h", ".cc")
 
@@ -21,9 +21,13 @@ class Definition:
     function: str
     parameters: tuple[Any, ...]
 
+    def __str__(self) -> str:
+        return f"{self.module.removeprefix('cann_ops_tilelang.')}.{self.function}({_brief(self.parameters)})"
+
     def trace(self) -> Any:
         """Import the module, and with it TileLang, and return the kernel."""
-        return getattr(importlib.import_module(self.module), self.function)(*self.parameters)
+        with locks.tilelang:
+            return getattr(importlib.import_module(self.module), self.function)(*self.parameters)
 
     def key(self, backend_folder: Path, backend_files: str = "**/*") -> dict[str, object]:
         """Return the part of a cache key that fixes the generated source.
@@ -42,6 +46,12 @@ class Definition:
             "shared files": source_digest(Path(__file__).parent, "*"),
             "tilelang": tilelang_version(),
         }
+
+
+def _brief(values: tuple[Any, ...]) -> str:
+    """Show parameters without their types' names, and one that has a name of its own by that."""
+    shown = (getattr(each, "name", f"({_brief(each)})") if isinstance(each, tuple) else each for each in values)
+    return ", ".join(str(each).removeprefix("torch.") for each in shown)
 
 
 @functools.cache

@@ -2,10 +2,10 @@
 
 import typer
 
-from cann_ops_tilelang.cli import bench, check, convert, golden, info
+from cann_ops_tilelang.cli import bench, check, convert, golden, info, warmup
 
 app = typer.Typer(
-    help="Benchmark and check the operators of ops-tilelang, and convert checkpoints with them.",
+    help="Benchmark, check and build the operators of ops-tilelang, and convert checkpoints with them.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -15,4 +15,5 @@ app.command()(check.check)
 app.add_typer(golden.app, name="golden")
 app.command()(convert.quantize)
 app.command()(convert.dequantize)
+app.command()(warmup.warmup)
 app.command()(info.info)

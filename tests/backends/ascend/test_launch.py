@@ -12,7 +12,8 @@ from unittest import mock
 import pytest
 import torch
 
-from cann_ops_tilelang.backends import ascend, simulation
+from cann_ops_tilelang import config
+from cann_ops_tilelang.backends import accelerator, ascend, simulation
 
 WIDTH = 128
 
@@ -108,7 +109,8 @@ def test_a_cached_kernel_runs_without_tilelang(sample):
         "ascend.kernel('ascend_samples', 'affine')(torch.ones(3, 128), None, y, 2.0, 2)\n"
         "print(y.unique().item(), 'tilelang' in sys.modules)"
     )
-    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parent / "kernels")}
+    folders = [str(Path(__file__).parent / "kernels"), *filter(None, [os.environ.get("PYTHONPATH")])]
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(folders)}
     assert subprocess.check_output([sys.executable, "-c", script], env=environment, text=True).split() == [
         "3.0",
         "False",
@@ -178,6 +180,17 @@ def test_npu_tensors_go_to_the_jit_on_their_device(sample, npu, monkeypatch, set
 def test_assertions_reach_the_jit_although_tilelang_saw_no_npu(sample, npu):
     ascend.Kernel(sample("positive_total").definition)(npu.tensor, npu.tensor)
     assert "the total is not positive" in npu.scripts[0]
+
+
+def test_a_kernel_is_prepared_for_its_device_and_with_compilation_off_only_from_the_cache(sample, npu, monkeypatch):
+    definition = sample("affine").definition
+    ascend.Kernel(definition).prepare(npu.tensor.device)
+    assert npu.events == [("enter", 1), ("compile", "affine", "ascend"), ("leave", 1)]
+    config.set_compilation_allowed(False)
+    monkeypatch.setattr(accelerator, "_cached_by_tilelang", lambda prim_func, target: None)
+    with pytest.raises(RuntimeError, match=r"ascend_samples.affine\(\) for npu is not in TileLang's cache"):
+        ascend.Kernel(definition)(npu.tensor, None, npu.tensor, 0.5, 72)
+    assert len(npu.scripts) == 1
 
 
 def test_ub_overflow_never_reaches_the_jit(sample, npu):

@@ -1,6 +1,8 @@
 import io
 import os
+import sys
 
+import psutil
 import pytest
 import torch
 
@@ -43,6 +45,41 @@ def test_the_pool_is_bounded_and_can_be_released():
     assert memory.pooled_bytes() == 8 * MIB
     ops.release_memory()
     assert memory.pooled_bytes() == 0
+
+
+def test_growing_results_leave_one_mapping_behind():
+    for size in range(1, 65):
+        allocate(size)
+    assert memory.pooled_bytes() == 64 * MIB
+
+
+def test_results_of_neighbouring_sizes_settle_on_their_mappings():
+    def step():
+        allocate(8)
+        held = allocate(10), allocate(8), allocate(12)
+        return {result.data_ptr() for result in held}
+
+    step(), step()
+    settled = memory._idle.copy()
+    assert step() == step()
+    assert set(memory._idle) == set(settled)
+
+
+def test_ten_thousand_calls_of_changing_shapes_leave_memory_flat():
+    """No shape comes twice. One call in fifty has a pooled result, and those keep growing."""
+    values = torch.randn(16 * MIB, dtype=torch.bfloat16)
+
+    def use_after(steps):
+        for step in steps:
+            rows, columns = (128 + step // 2, 4096) if step % 50 == 0 else (1 + step % 16, 130 + step // 16)
+            x = values[: rows * columns].view(rows, columns)
+            ops.per_token_cast_back(ops.per_token_cast(x, "e4m3", 128), "bf16", 128)
+        return sys.getallocatedblocks(), psutil.Process().memory_info().rss - memory.pooled_bytes()
+
+    (blocks, resident), (later_blocks, later_resident) = use_after(range(500)), use_after(range(500, 5500))
+    assert later_blocks - blocks < 20_000  # the plans of two operators, which are about 30 blocks each
+    assert later_resident - resident < 16 * MIB
+    assert memory.pooled_bytes() <= 48 * MIB  # the largest pair of results takes 34
 
 
 def test_without_a_pool_results_are_pytorchs_own():

@@ -2,6 +2,7 @@
 
 import importlib
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from unittest import mock
 
@@ -9,7 +10,8 @@ import pytest
 import torch
 
 import cann_ops_tilelang as ops
-from cann_ops_tilelang.backends import cuda
+from cann_ops_tilelang import config
+from cann_ops_tilelang.backends import accelerator, cuda
 from cann_ops_tilelang.evaluation import timing
 from cann_ops_tilelang.evaluation.compare import bits
 
@@ -116,6 +118,25 @@ def test_cuda_tensors_go_to_the_jit_for_their_architecture(sample, gpu):
     assert gpu.events == [("compile", "sm_100a", ["--fmad=false"]), ("launch", arguments), ("launch", arguments)]
     assert {name for name, *_ in gpu.tensor.method_calls} == {"is_contiguous", "data_ptr"}  # neither waits
     assert record.launches == []
+
+
+def test_threads_that_race_to_the_first_call_compile_once(sample, gpu):
+    kernel = cuda.Kernel(sample("reverse_packs").definition)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda _: kernel(*(gpu.tensor,) * 3), range(4)))
+    assert [event[0] for event in gpu.events] == ["compile", *["launch"] * 4]
+
+
+def test_with_compilation_off_a_kernel_comes_only_from_tilelangs_cache(sample, gpu, monkeypatch):
+    definition, cached = sample("reverse_packs").definition, mock.Mock()
+    cuda.Kernel(definition).prepare(gpu.tensor.device)
+    config.set_compilation_allowed(False)
+    monkeypatch.setattr(accelerator, "_cached_by_tilelang", mock.Mock(side_effect=[None, cached]))
+    kernel = cuda.Kernel(definition)
+    with pytest.raises(RuntimeError, match=r"cuda_samples.reverse_packs\(\) for cuda is not in TileLang's cache"):
+        kernel(*(gpu.tensor,) * 3)
+    kernel(*(gpu.tensor,) * 3)
+    assert ([event[0] for event in gpu.events], cached.call_count) == (["compile"], 1)
 
 
 def test_a_gpu_that_is_too_old_or_too_small_is_named(sample, gpu):

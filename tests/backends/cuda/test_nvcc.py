@@ -3,14 +3,13 @@
 import dataclasses
 import re
 import subprocess
-from unittest import mock
 
 import pytest
 
 from cann_ops_tilelang import simulate
 from cann_ops_tilelang.backends import cuda
 from cann_ops_tilelang.backends.cuda import lowering
-from cann_ops_tilelang.evaluation import benchmark, cases
+from cann_ops_tilelang.evaluation import benchmark, cases, coverage
 from cann_ops_tilelang.evaluation.case import Case
 
 pytestmark = pytest.mark.sweep
@@ -33,11 +32,9 @@ def at_width(case, width):
 
 def kernels_of(case):
     """Return the kernels that a case launches, without running them."""
-    launched = []
-    recording = mock.patch.object(cuda.Kernel, "__call__", lambda kernel, *_, **__: launched.append(kernel))
-    with recording, simulate("cuda"):
+    with coverage.listing_kernels() as launched, simulate("cuda"):
         case.operator.function(**case.arguments())
-    return launched
+    return [cuda.kernel(each.module, each.function, *each.parameters) for each in launched]
 
 
 def family_kernels(family):
@@ -111,6 +108,26 @@ def test_tilelangs_jit_builds_the_simulated_source(operator, nvcc):
     (kernel,) = kernels_of(at_width(benchmark.select(cases.operators([operator]), quick=True)[0], WIDTHS[-1]))
     for capability in ((9, 0), (10, 0)):
         assert kernel.compile(capability).get_kernel_source() == kernel.lowered.source
+
+
+COMPILE = """
+import torch
+from cann_ops_tilelang.backends import cuda
+cuda.kernel("cann_ops_tilelang.mhc.cuda.expand", "expand_forward", torch.bfloat16, 4, 256).compile((9, 0))
+"""
+
+
+def test_with_compilation_off_the_jit_finds_what_another_process_built(nvcc, python, tmp_path):
+    refused, built, found = (
+        python("-c", COMPILE, TILELANG_CACHE_DIR=str(tmp_path), OPS_TILELANG_NO_COMPILE=switch) for switch in "101"
+    )
+    assert "expand_forward(bfloat16, 4, 256) for cuda is not in TileLang's cache" in refused.stderr
+    assert (built.returncode, found.returncode) == (0, 0), built.stderr + found.stderr
+    assert ["begins to compile" in each.stdout + each.stderr for each in (refused, built, found)] == [
+        False,
+        True,
+        False,
+    ]
 
 
 def test_every_architecture_gets_the_same_source():

@@ -1,6 +1,5 @@
 """Kernels as callables: on an NPU through TileLang's JIT, on the CPU in the simulator."""
 
-import functools
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -9,34 +8,20 @@ from typing import Any
 import torch
 
 from cann_ops_tilelang import config
+from cann_ops_tilelang.backends import accelerator
 from cann_ops_tilelang.backends.ascend import lowering
 from cann_ops_tilelang.backends.ascend.simulator.program import Program
 from cann_ops_tilelang.backends.definition import Definition
 
 
-class Kernel:
-    """One of the library's kernels. It is lowered and built at its first call."""
+class Kernel(accelerator.Kernel):
+    """A kernel for an NPU."""
+
+    device_type = "npu"
 
     def __init__(self, definition: Definition) -> None:
-        self.definition = definition
+        super().__init__(definition)
         self._lowered: dict[str, lowering.Lowered] = {}
-        self._compiled: dict[str, Callable[..., Any]] = {}
-
-    def __call__(self, *arguments: Any, indirect: Sequence[torch.Tensor] = ()) -> None:
-        """Run the kernel on the device of its tensors.
-
-        Args:
-            arguments: Tensors (outputs too), `None` for unused tensors, and scalars, in the order of the parameters.
-            indirect: The tensors that the kernel reaches through a table of pointers. The simulator treats every other
-                address as out of bounds.
-        """
-        device = next((argument.device for argument in arguments if isinstance(argument, torch.Tensor)), None)
-        if device is None:
-            raise TypeError(f"{self.definition.function} needs at least one tensor argument")
-        if device.type == "npu":
-            self._launch(device, arguments)
-        else:
-            self._program.run(arguments, indirect)
 
     def lower(self, target: str = "ascend") -> lowering.Lowered:
         """Return the source and UB use for `"ascend"` or `"pto"`. Raises `NotImplementedError` if UB overflows."""
@@ -45,33 +30,42 @@ class Kernel:
             self._lowered[target] = lowering.fetch(self.definition.function, key, self.definition.trace, target)
         return self._lowered[target]
 
-    @functools.cached_property
-    def _program(self) -> Program:
+    def _new_program(self) -> Program:
         return Program(self.lower("ascend"))
 
+    def _on_device(self, device: torch.device) -> Callable[..., Any]:
+        with torch.get_device_module("npu").device(device):
+            return self._for_target(_target())
+
     def _launch(self, device: torch.device, arguments: Sequence[Any]) -> None:
-        # TileLang's own "auto" would choose CUDA on a host that also has a GPU.
-        target = "pto" if os.environ.get("TILELANG_DEFAULT_TARGET") == "pto" else "ascend"
+        target = _target()
         lowered = self.lower(target)
         if config.should_print_kernel_source():
             print(lowered.source)
         # TileLang makes the tensors' device current and does not switch back. At each launch it asks torch_npu for the
         # current stream. That waits for the host's queue of submissions and not for the device, so capture allows it.
         with torch.get_device_module("npu").device(device):
-            if target not in self._compiled:
-                import tilelang
+            self._for_target(target)(*arguments)
 
-                # TileLang looks for an NPU once, when it is imported, which may be before torch_npu is.
-                with lowering.keep_assertions():
-                    prim_func = self.definition.trace()
-                self._compiled[target] = tilelang.compile(prim_func, target=target)
-            self._compiled[target](*arguments)
+    def _for_target(self, target: str) -> Callable[..., Any]:
+        if target in self._compiled:
+            return self._compiled[target]
+        self.lower(target)  # it checks that the kernel fits UB, which the JIT does not
+        return self._compile_once(target, lambda: self._compile(target))
+
+    def _compile(self, target: str) -> Callable[..., Any]:
+        # TileLang looks for an NPU once, when it is imported, which may be before torch_npu is.
+        with lowering.keep_assertions():
+            prim_func = self.definition.trace()
+        return self._jit(prim_func, target)
 
 
-@functools.lru_cache(maxsize=None, typed=True)
-def kernel(module: str, function: str, *parameters: Any) -> Kernel:
-    """Return the kernel whose `T.prim_func` is `module.function(*parameters)`."""
-    return Kernel(Definition(module, function, parameters))
+kernel = accelerator.memoised(Kernel)
+
+
+def _target() -> str:
+    # TileLang's own "auto" would choose CUDA on a host that also has a GPU.
+    return "pto" if os.environ.get("TILELANG_DEFAULT_TARGET") == "pto" else "ascend"
 
 
 def simulate_kernel(prim_func: Any, out_idx: int | Sequence[int] | None = None) -> Callable[..., Any]:

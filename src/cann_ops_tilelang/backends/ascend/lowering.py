@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from cann_ops_tilelang.backends import cache
+from cann_ops_tilelang.backends import cache, locks
 from cann_ops_tilelang.backends.ascend import limits, ub_layout
 from cann_ops_tilelang.backends.definition import tilelang_version
 from cann_ops_tilelang.backends.simulator import signature
@@ -45,9 +45,10 @@ def fetch(name: str, key: Mapping[str, object], trace: Callable[[], Any], target
         raise ValueError(f"target must be one of {TARGETS}, got {target!r}")
 
     def build(folder: Path) -> None:
-        with keep_assertions():
-            prim_func = trace()
-        (folder / _FILE).write_text(json.dumps(asdict(_lower(prim_func, target))))
+        with locks.tilelang:
+            with keep_assertions():
+                prim_func = trace()
+            (folder / _FILE).write_text(json.dumps(asdict(_lower(prim_func, target))))
 
     key = {**key, "target": target, "tilelang": tilelang_version(), "lowering files": _own_digest()}
     fields = signature.read_fields(cache.fetch(f"{target}-{name}", key, build) / _FILE)

@@ -5,15 +5,15 @@ import functools
 import json
 import platform
 import struct
-import threading
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from cann_ops_tilelang import config
-from cann_ops_tilelang.backends import cache, compiler
-from cann_ops_tilelang.backends.cpu import isa, replay
+from cann_ops_tilelang.backends import cache, compiler, dry_run, locks
+from cann_ops_tilelang.backends.cpu import isa, openmp, replay
 from cann_ops_tilelang.backends.cpu.signature import Signature
 from cann_ops_tilelang.backends.definition import Definition
 
@@ -35,8 +35,6 @@ _BYTES_PER_THREAD = 96 << 10
 # A smaller result is likely to be still cached when the next operator reads it.
 _SMALLEST_STREAMED = 8 << 20
 
-_lowering = threading.Lock()  # TileLang does not promise that two threads may lower at once
-
 
 class Kernel:
     """A loaded kernel."""
@@ -48,7 +46,7 @@ class Kernel:
         self._dense, self._tensors = signature.positions("dense"), signature.positions("dense", "strided")
         self._sizes, self._strides = signature.sizes, signature.strides
         self._pack = struct.Struct(f"Pqq{signature.struct_format()}").pack
-        self._parallel = _parallel_entry()
+        self._parallel = openmp.parallel_entry()
         self._launch = ctypes.CDLL(str(entry / "kernel.so")).launch
         self._launch.restype = None
 
@@ -87,8 +85,10 @@ def should_stream(result: torch.Tensor, row_bytes: int) -> bool:
     return result.nbytes >= _SMALLEST_STREAMED and row_bytes % 64 == 0 and result.data_ptr() % 64 == 0
 
 
-def kernel(module: str, function: str, *parameters: Any) -> Kernel:
-    """Return the kernel that `module.function(*parameters)` defines, building it if the cache lacks it."""
+def kernel(module: str, function: str, *parameters: Any) -> Callable[..., None]:
+    """Return the `Kernel` that `module.function(*parameters)` defines, building it if the cache lacks it."""
+    if (wanted := dry_run.state.wanted) is not None:
+        return lambda *_: wanted.append(Definition(module, function, parameters))
     return _load(module, function, parameters, isa.current())
 
 
@@ -102,9 +102,9 @@ def _fetch(definition: Definition, instructions: isa.InstructionSet) -> Path:
     flags = (*_FLAGS, *instructions.flags, f"-DTL_REGISTER_LANES={instructions.lanes // 2}")
 
     def build(folder: Path) -> None:
-        from cann_ops_tilelang.backends.cpu.lowering import lower
+        with locks.tilelang:
+            from cann_ops_tilelang.backends.cpu.lowering import lower
 
-        with _lowering:
             source, signature = lower(definition, instructions.lanes)
         (folder / "kernel.cc").write_text(source)
         (folder / "signature.json").write_text(json.dumps(signature))
@@ -114,11 +114,3 @@ def _fetch(definition: Definition, instructions: isa.InstructionSet) -> Path:
     processor = platform.system(), platform.machine(), platform.libc_ver(), isa.supported()[0].name
     key = definition.key(_FOLDER) | {"compiler": cxx, "flags": flags, "processor": processor}
     return cache.fetch(f"cpu-{definition.function}", key, build)
-
-
-@functools.cache
-def _parallel_entry() -> int | None:
-    """Return the address of `GOMP_parallel` in PyTorch's OpenMP runtime. GNU's, LLVM's and Intel's all have it."""
-    if not torch.backends.openmp.is_available():
-        raise RuntimeError("CPU kernels need a build of PyTorch that uses OpenMP")
-    return ctypes.cast(ctypes.CDLL(torch._C.__file__).GOMP_parallel, ctypes.c_void_p).value

@@ -6,8 +6,9 @@ mappings of freed ones are kept for the next, up to `config.get_cpu_pool_limit()
 
 import math
 import mmap
+import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 import torch
@@ -47,10 +48,21 @@ def release_memory() -> None:
     _idle.clear()
 
 
-def _reuse(size: int) -> mmap.mmap | None:
+# Both processes would copy each page that they reuse, and the child's copies of the others would only take memory.
+os.register_at_fork(before=release_memory)
+
+
+def _serves(length: int, size: int) -> bool:
     # A quarter of slack lets a changing token count find a mapping, without a small result holding a large one.
-    fitting = [mapping for mapping in reversed(_idle.copy()) if size <= len(mapping) < size + size // 4 + _HUGE_PAGE]
-    for mapping in sorted(fitting, key=len):
+    return size <= length <= size + size // 4 + _HUGE_PAGE
+
+
+def _reuse(size: int) -> mmap.mmap | None:
+    return _take(sorted((mapping for mapping in reversed(_idle.copy()) if _serves(len(mapping), size)), key=len))
+
+
+def _take(candidates: Iterable[mmap.mmap]) -> mmap.mmap | None:
+    for mapping in candidates:
         with suppress(ValueError):  # another thread took it
             _idle.remove(mapping)
             return mapping
@@ -58,8 +70,11 @@ def _reuse(size: int) -> mmap.mmap | None:
 
 
 def _map(size: int) -> mmap.mmap:
+    length = -(-size // _HUGE_PAGE) * _HUGE_PAGE
+    # It replaces one that it can stand in for. Results that keep growing would otherwise leave one of every size.
+    _take(mapping for mapping in _idle.copy() if _serves(length, len(mapping)))
     try:
-        mapping = mmap.mmap(-1, -(-size // _HUGE_PAGE) * _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+        mapping = mmap.mmap(-1, length, flags=mmap.MAP_PRIVATE)
     except OSError as error:
         raise torch.OutOfMemoryError(f"cannot allocate a result of {size} bytes: {error.strerror}") from error
     with suppress(AttributeError, OSError):  # a system without transparent huge pages

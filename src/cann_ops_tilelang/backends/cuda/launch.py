@@ -1,6 +1,5 @@
 """Kernels as callables: on a GPU through TileLang's JIT, on the CPU in the simulator."""
 
-import functools
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 
 from cann_ops_tilelang import config
+from cann_ops_tilelang.backends import accelerator
 from cann_ops_tilelang.backends.cuda import lowering
 from cann_ops_tilelang.backends.cuda.simulator.program import SHARED_BYTES, Program
 from cann_ops_tilelang.backends.definition import Definition
@@ -17,35 +17,22 @@ LEAST_CAPABILITY = 9, 0
 _ALIGNMENT = 16
 
 
-class Kernel:
-    """One of the library's kernels. It is lowered and built at its first call."""
+class Kernel(accelerator.Kernel):
+    """A kernel for a GPU. A tensor that is not `is_aligned` reaches it through a copy."""
+
+    device_type = "cuda"
 
     def __init__(self, definition: Definition) -> None:
-        self.definition = definition
-        self._compiled: dict[torch.device, Callable[..., Any]] = {}
+        super().__init__(definition)
+        self._lowered: lowering.Lowered | None = None
 
-    def __call__(self, *arguments: Any, indirect: Sequence[Tensor] = ()) -> None:
-        """Run the kernel on the device of its first argument. A tensor that is not `is_aligned` goes through a copy.
-
-        Args:
-            arguments: Tensors, outputs too, and scalars, in the order of the parameters.
-            indirect: The tensors that the kernel reaches through their addresses. The simulator treats every other
-                address as out of bounds.
-        """
-        passed = [aligned(each) if isinstance(each, Tensor) else each for each in arguments]
-        device = arguments[0].device
-        if device.type == "cuda":
-            self._launch(device, passed)
-        else:
-            self._program.run(passed, indirect)
-        for position in self.lowered.written:
-            copy_back(arguments[position], passed[position])
-
-    @functools.cached_property
+    @property
     def lowered(self) -> lowering.Lowered:
         """The source, which is the same for every architecture."""
-        key = self.definition.key(Path(__file__).parent, "*.py")  # no kernel draws on the simulator below
-        return lowering.fetch(self.definition.function, key, self.definition.trace, lowering.PASS_CONFIGS)
+        if self._lowered is None:
+            key = self.definition.key(Path(__file__).parent, "*.py")  # no kernel draws on the simulator below
+            self._lowered = lowering.fetch(self.definition.function, key, self.definition.trace, lowering.PASS_CONFIGS)
+        return self._lowered
 
     def compile(self, capability: tuple[int, int]) -> Callable[..., Any]:
         """Build the kernel with nvcc, or take it from TileLang's cache. That needs no GPU."""
@@ -53,28 +40,33 @@ class Kernel:
 
         target = tilelang.tvm.target.Target({"kind": "cuda", "arch": architecture(capability)})
         options = {"execution_backend": "tvm_ffi", "pass_configs": dict(lowering.PASS_CONFIGS)}
-        return tilelang.compile(self.definition.trace(), target=target, **options)
+        return self._jit(self.definition.trace(), target, **options)
 
-    @functools.cached_property
-    def _program(self) -> Program:
+    def _run(self, device: torch.device, arguments: Sequence[Any], indirect: Sequence[Tensor]) -> None:
+        passed = [aligned(each) if isinstance(each, Tensor) else each for each in arguments]
+        super()._run(device, passed, indirect)
+        for position in self.lowered.written:
+            copy_back(arguments[position], passed[position])
+
+    def _new_program(self) -> Program:
         return Program(self.lowered)
+
+    def _on_device(self, device: torch.device) -> Callable[..., Any]:
+        if device in self._compiled:
+            return self._compiled[device]
+        capability = torch.cuda.get_device_capability(device)
+        architecture(capability)
+        self.lowered.require_shared_memory(shared_memory_limit(device))
+        return self._compile_once(device, lambda: self.compile(capability))
 
     def _launch(self, device: torch.device, arguments: Sequence[Any]) -> None:
         if config.should_print_kernel_source():
             print(self.lowered.source)
-        if device not in self._compiled:
-            capability = torch.cuda.get_device_capability(device)
-            architecture(capability)
-            self.lowered.require_shared_memory(shared_memory_limit(device))
-            self._compiled[device] = self.compile(capability)
         # TileLang makes the tensors' device current for the call, and takes its current stream from PyTorch.
-        self._compiled[device](*arguments)
+        self._on_device(device)(*arguments)
 
 
-@functools.lru_cache(maxsize=None, typed=True)
-def kernel(module: str, function: str, *parameters: Any) -> Kernel:
-    """Return the kernel whose `T.prim_func` is `module.function(*parameters)`."""
-    return Kernel(Definition(module, function, parameters))
+kernel = accelerator.memoised(Kernel)
 
 
 def architecture(capability: tuple[int, int]) -> str:

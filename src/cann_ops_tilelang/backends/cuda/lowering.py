@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from cann_ops_tilelang.backends import cache
+from cann_ops_tilelang.backends import cache, locks
 from cann_ops_tilelang.backends.definition import source_digest, tilelang_version
 from cann_ops_tilelang.backends.simulator import signature
 
@@ -53,7 +53,8 @@ def fetch(name: str, key: Mapping[str, object], trace: Callable[[], Any], pass_c
     """Return the lowering of the kernel that `key` identifies and `trace` returns."""
 
     def build(folder: Path) -> None:
-        (folder / _FILE).write_text(json.dumps(asdict(lower(trace(), pass_configs))))
+        with locks.tilelang:
+            (folder / _FILE).write_text(json.dumps(asdict(lower(trace(), pass_configs))))
 
     own_files = [source_digest(Path(file).parent, Path(file).name) for file in (__file__, signature.__file__)]
     key = {**key, "pass configs": pass_configs, "tilelang": tilelang_version(), "lowering files": own_files}

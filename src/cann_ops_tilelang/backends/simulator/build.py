@@ -25,9 +25,9 @@ class Model:
     backend: str
     folder: Path
 
-    @functools.cached_property
+    @functools.cache  # noqa: B019 - there is one model for each back end
     def library(self) -> ctypes.CDLL:
-        """The kernels that are loaded after it can see its symbols."""
+        """Load the model. The kernels that are loaded after it can see its symbols."""
         sources = self.folder / "model"
         # One translation unit parses the standard headers once.
         source = "".join(f'#include "{file.name}"\n' for file in sorted(sources.glob("*.cc")))
@@ -36,7 +36,7 @@ class Model:
 
     def load_kernel(self, name: str, source: str, templates: Sequence[Path] = ()) -> ctypes.CDLL:
         """Return the library built from instrumented source, which may use these folders of TileLang's headers."""
-        _ = self.library
+        self.library()
         return ctypes.CDLL(self._build(f"sim-{name}", tilelang_version(), source, _KERNEL_FLAGS, templates))
 
     def _build(self, name: str, version: str, source: str, flags: Sequence[str], folders: Sequence[Path]) -> str:

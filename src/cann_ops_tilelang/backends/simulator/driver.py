@@ -3,7 +3,6 @@
 import ctypes
 import re
 import struct
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -12,7 +11,7 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 import torch
 
 from cann_ops_tilelang import config
-from cann_ops_tilelang.backends import simulation
+from cann_ops_tilelang.backends import locks, simulation
 from cann_ops_tilelang.backends.simulator import signature
 from cann_ops_tilelang.backends.simulator.build import Model
 from cann_ops_tilelang.backends.simulator.fault import SimulatorFault
@@ -22,7 +21,7 @@ _Lowered = TypeVar("_Lowered", bound=signature.Generated)
 
 _FLOAT_FORMATS = {"float32": "=f4x", "float64": "=d"}
 _MOST_COUNTS = 8
-_model_lock = threading.Lock()  # a model's state is global
+_model_lock = locks.fork_safe()  # a model's state is global
 
 
 # These three mirror driver.h.
@@ -113,8 +112,9 @@ class Program(ABC, Generic[_Lowered]):
             threads=tuple(geometry.threads),
         )
         outcome = _Outcome()
+        launch = self.model.library()[f"{self.model.backend}_sim_launch"]
         with _model_lock:
-            self.model.library[f"{self.model.backend}_sim_launch"](ctypes.byref(request), ctypes.byref(outcome))
+            launch(ctypes.byref(request), ctypes.byref(outcome))
         if outcome.fault:
             memory = dump.raw[: outcome.dumped_bytes]
             layout = {name: range(offset, offset + size) for name, offset, size, _ in geometry.buffers if memory}

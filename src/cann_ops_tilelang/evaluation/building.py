@@ -1,0 +1,52 @@
+"""Building kernels before their first call, in several processes: lowering holds Python's lock."""
+
+import multiprocessing
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor, as_completed
+
+from cann_ops_tilelang import config
+from cann_ops_tilelang.backends import ascend, cpu, cuda
+from cann_ops_tilelang.backends.cpu import isa
+from cann_ops_tilelang.backends.definition import Definition
+from cann_ops_tilelang.evaluation import targets
+
+
+def why_not_cached(definition: Definition, target: str) -> str | None:
+    """Return `None` if the kernel loads without compiling, else the error."""
+    if not config.is_compilation_allowed():
+        return _prepare(definition, target)
+    config.set_compilation_allowed(False)
+    try:
+        return _prepare(definition, target)
+    finally:
+        config.set_compilation_allowed(True)
+
+
+def build(definitions: Sequence[Definition], target: str, jobs: int) -> Iterator[tuple[Definition, str | None]]:
+    """Yield each kernel when its build ends, with `None` or what went wrong. A failure stops no other build."""
+    # They start as they are needed. A device's runtime would not survive a fork.
+    pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"))
+    try:
+        builds = {pool.submit(_prepare, definition, target): definition for definition in definitions}
+        for done in as_completed(builds):
+            crash = done.exception()
+            yield builds[done], _describe(crash) if crash else done.result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _prepare(definition: Definition, target: str) -> str | None:
+    """It takes a new `Kernel`, since one that this process has loaded says nothing about the cache."""
+    try:
+        with targets.running_on(target) as device:
+            if target == "cpu":
+                cpu.Kernel(definition, isa.current())
+            else:
+                (ascend.Kernel if target.startswith("ascend") else cuda.Kernel)(definition).prepare(device)
+    except Exception as error:  # as text, because not every error of TileLang's can leave a process
+        return _describe(error)
+    return None
+
+
+def _describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"

@@ -1,0 +1,141 @@
+"""The calls of the case list that stand for all that a model makes, and the kernels that they need."""
+
+import itertools
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from cann_ops_tilelang.backends import dry_run
+from cann_ops_tilelang.backends.definition import Definition
+from cann_ops_tilelang.evaluation import cases
+from cann_ops_tilelang.evaluation.case import Case, Operator, Variant, map_tensors
+from cann_ops_tilelang.evaluation.cast_options import Cast, parse_cast
+from cann_ops_tilelang.mhc.pre_split_mixes import logit_count
+from cann_ops_tilelang.runtime.call import allocating_with
+
+DEFAULT_CASTS = ("token", "block", "channel", "lossless", "mx", "mx:fmt=e4m3")
+
+# One row has strides of its own. Many tokens can need a second kernel, which adds up the cores' partial sums.
+_FEW_TOKENS, _MANY_TOKENS = (1, 3), 4096
+_BACKWARD = re.compile(r"_backward$|_bwd$|_grad_")
+
+
+@dataclass(frozen=True)
+class Model:
+    """What chooses the kernels of a model."""
+
+    widths: Sequence[int]
+    streams: Sequence[int] = (4,)
+    dtypes: Sequence[str] = ("bf16",)
+    casts: Sequence[Cast] = tuple(map(parse_cast, DEFAULT_CASTS))
+    sinkhorn_iters: Sequence[int] = (20,)
+    ngrams: Sequence[tuple[int, int]] = ((3, 8),)
+    """The longest n-gram, and the tables for each length."""
+
+
+class Needs(NamedTuple):
+    """The outcome of a dry run."""
+
+    kernels: dict[Definition, Case]
+    """Each with the first case that launches it."""
+    refusals: list[str]
+    """Why the back end takes no kernel for some cases."""
+
+
+def select(names: Iterable[str] = (), backward: bool = True) -> list[Operator]:
+    """Return the operators that are named or whose family is, else all."""
+    chosen: list[str] = []
+    for name in names:
+        if name not in cases.OPERATORS and name not in cases.families():
+            choices = ", ".join((*sorted(cases.families()), *cases.OPERATORS))
+            raise ValueError(f"there is no operator or family {name!r}; choose from {choices}")
+        chosen += [each.name for each in cases.operators() if name in (each.name, each.family)]
+    return [operator for operator in cases.operators(chosen) if backward or not _BACKWARD.search(operator.name)]
+
+
+def calls(operators: Iterable[Operator], model: Model) -> list[Case]:
+    """Return cases that between them launch every kernel that these operators need for `model`, at any token count."""
+    found = (
+        Case(operator, Variant(parameters))
+        for operator in operators
+        for parameters in (_cast_calls if operator.family == "quant" else _layer_calls)(operator, model)
+    )
+    return list({case.id: case for case in found}.values())
+
+
+def needs(wanted: Iterable[Case], device: torch.device) -> Needs:
+    """Make the calls on `device`, but build and launch nothing."""
+    kernels: dict[Definition, Case] = {}
+    refusals = []
+    for case in wanted:
+        try:
+            launched = _kernels_of(case, device)
+        except NotImplementedError as error:
+            refusals.append(f"{case.operator.name}: {error}")
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise ValueError(f"{case.id} is not a valid call: {error}") from error
+        else:
+            kernels |= {definition: case for definition in launched if definition not in kernels}
+    return Needs(kernels, list(dict.fromkeys(refusals)))
+
+
+@contextmanager
+def listing_kernels() -> Iterator[list[Definition]]:
+    """Yield the list of the kernels that this thread's calls would launch. None runs, so results are not written."""
+    # With an allocator of its own, a call is neither recorded for replay nor replayed.
+    with allocating_with(_empty), dry_run.listing() as launched:
+        yield launched
+
+
+def _kernels_of(case: Case, device: torch.device) -> list[Definition]:
+    def on_device(_: str, tensor: torch.Tensor) -> torch.Tensor:
+        if device.type == "cpu":
+            return tensor
+        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
+
+    arguments = map_tensors(on_device, case.arguments())
+    with listing_kernels() as launched:
+        case.operator.function(**arguments)
+    return launched
+
+
+def _empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    return torch.empty(shape, dtype=dtype, device=device)
+
+
+def _layer_calls(operator: Operator, model: Model) -> Iterator[dict[str, Any]]:
+    """Vary those parameters of the operator's checks that choose a kernel. Its first benchmark gives the others."""
+    known = {name for variant in operator.checks for name in variant.parameters}
+    dtypes = [dtype for dtype in model.dtypes if dtype != "fp16"]
+    if not dtypes:  # only the casts take fp16
+        return
+    is_wide = not known.isdisjoint({"hidden", "width"})
+    for hidden, streams, (longest, tables) in itertools.product(model.widths, model.streams, model.ngrams):
+        choices: dict[str, Sequence[Any]] = {
+            "tokens": _FEW_TOKENS if is_wide else (*_FEW_TOKENS, _MANY_TOKENS),
+            "hidden": [hidden],
+            "width": [streams * hidden],
+            "streams": [streams],
+            "logits": [logit_count(streams), streams],  # a connection's and the head's
+            "dtype": dtypes if "tokens" in known else [*dtypes, "fp32"],  # the layers pass weights in fp32
+            "residual": [True, False],
+            "save_for_backward": [True, False],
+            "repeat": model.sinkhorn_iters,
+            "splits": [1, 2],
+            "partials": [1],
+            "longest": [longest],
+            "tables": [tables],
+        }
+        varied = {name: values for name, values in choices.items() if name in known}
+        for values in itertools.product(*varied.values()):
+            yield {**operator.benchmarks[0].parameters, **dict(zip(varied, values, strict=True))}
+
+
+def _cast_calls(operator: Operator, model: Model) -> Iterator[dict[str, Any]]:
+    for cast, tokens, width, dtype in itertools.product(model.casts, _FEW_TOKENS, model.widths, model.dtypes):
+        if operator.name in cast:
+            yield {"shape": (tokens, width), "dtype": dtype, **cast[operator.name]}
