@@ -38,7 +38,7 @@ def warmup(
         list[str] | None,
         _repeatable(
             "--cast",
-            about="A way to quantize, such as token:fmt=e2m1,group=32,scales=packed-col.",
+            about="A way to quantize, such as token:group=32.",
             default=" ".join(coverage.DEFAULT_CASTS),
             metavar="KIND:OPTIONS",
         ),
