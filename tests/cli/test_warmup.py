@@ -179,7 +179,7 @@ def test_what_a_back_end_refuses_is_skipped():
         ("mhc --dtype fp16", "leave no call of mhc"),
         ("per_block_cast --cast token", "leave no call of per_block_cast"),
         ("engram_gate_bwd --forward-only", "leave no call of engram_gate_bwd"),
-        ("per_token_cast --width 7 --cast token:fmt=e2m1", "x must have an even number of columns"),
+        ("--width 7 --cast token:fmt=e2m1", "per_token_cast needs an even width for 4-bit codes, got 7"),
         ("dynamic_mx_quant --cast mx:block_size=7", "block_size must"),
     ],
 )

@@ -137,5 +137,9 @@ def _layer_calls(operator: Operator, model: Model) -> Iterator[dict[str, Any]]:
 
 def _cast_calls(operator: Operator, model: Model) -> Iterator[dict[str, Any]]:
     for cast, tokens, width, dtype in itertools.product(model.casts, _FEW_TOKENS, model.widths, model.dtypes):
-        if operator.name in cast:
-            yield {"shape": (tokens, width), "dtype": dtype, **cast[operator.name]}
+        if (options := cast.get(operator.name)) is None:
+            continue
+        formats = options.get("fmt", "e2m1"), options.get("source", "")[:4]  # a lossless cast names none, and reads FP4
+        if width % 2 and not {"e2m1", "e1m2"}.isdisjoint(formats):
+            raise ValueError(f"{operator.name} needs an even width for 4-bit codes, got {width}")
+        yield {"shape": (tokens, width), "dtype": dtype, **options}
