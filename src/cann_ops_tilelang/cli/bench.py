@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from cann_ops_tilelang.cli import common, info
-from cann_ops_tilelang.evaluation import benchmark, cases, targets, timing
+from cann_ops_tilelang.evaluation import benchmark, cases, chart, reports, targets, timing
 from cann_ops_tilelang.evaluation.case import Case
 
 # The heading and the format of each figure that the table shows.
@@ -51,11 +51,28 @@ def bench(
     backend: common.BackendOption = common.Backend.CPU,
     matching: common.CaseOption = "",
     tokens: Annotated[int | None, typer.Option(min=1, help="In place of the token counts of 2048 and more.")] = None,
+    plot: Annotated[
+        Path | None, typer.Option(metavar="FILE.svg", help="Also draw the streaming operators, as SVG or PNG.")
+    ] = None,
+    saved: Annotated[
+        list[Path] | None,
+        typer.Option(
+            "--from-json", metavar="FILE.json", help="Measure nothing, and draw this report of --json. May be repeated."
+        ),
+    ] = None,
 ) -> None:
     """Check each result, then time it in turns with a copy of the same bytes and with PyTorch.
 
     A simulator has no times, so it gives its counts of memory traffic and instructions, at 256 tokens.
     """
+    if saved:
+        if not plot or any((operators, quick, as_json, weights, backend != common.Backend.CPU, matching, tokens)):
+            raise typer.BadParameter("it needs --plot, and takes no other argument", param_hint="--from-json")
+        with common.clear_errors():
+            chart.check_can_draw(plot)
+            chart.draw(reports.read(saved), plot)
+        return
+
     is_simulated = backend.value.endswith("-sim")
     rows: list[dict[str, Any]] = []
     timings: list[benchmark.Timing] = []
@@ -79,17 +96,31 @@ def bench(
             selected = benchmark.on_weights(selected, weights)
         if is_simulated:
             selected = benchmark.for_simulator(selected)
+        if plot:
+            if is_simulated or not any(map(benchmark.is_headline, selected)):
+                raise ValueError("--plot needs times: of a streaming operator at a model's size, and from no simulator")
+            chart.check_can_draw(plot)
         machine = info.describe(backend.value)
         for case in common.in_progress(selected, lambda case: case.id, log=True):
             may_refuse = backend != common.Backend.CPU and (weights is not None or not case.variant.portable)
             verdict.add(case.id, partial(measure, case, device), may_refuse)
 
     means = benchmark.geometric_means(timings)
+    report = {
+        "backend": backend.value,
+        "machine": machine,
+        "versions": info.versions(),
+        "results": rows,
+        "geometric_means": means,
+        "failures": verdict.failures,
+    }
     if as_json:
-        report = {"backend": backend.value, "machine": machine, "versions": info.versions(), "results": rows}
-        print(json.dumps(report | {"geometric_means": means, "failures": verdict.failures}, indent=2))
+        print(json.dumps(report, indent=2))
     elif rows:
         _print_table(f"{backend.value}: {machine}", rows, means, hidden=() if is_simulated else ("bytes",))
+    if plot and means:
+        with common.clear_errors():
+            chart.draw(report, plot)
     if verdict.failures or verdict.skipped or not rows:
         verdict.conclude(common.err)
 

@@ -20,6 +20,7 @@ def info() -> None:
     lines: dict[str, Callable[[], str]] = {
         "Versions": lambda: ", ".join(f"{name} {version}" for name, version in versions().items()),
         **{target: partial(describe, target) for target in targets.TARGETS},
+        "Instruction sets": lambda: ", ".join(instructions.name for instructions in isa.supported()),
         "C++ compiler": lambda: f"{' '.join(compiler.find().command)}: {compiler.find().version}",
         "Ascend compiler": lambda: shutil.which("bisheng") or "bisheng is not on the PATH",
         "CUDA compiler": lambda: shutil.which("nvcc") or "nvcc is not on the PATH",
@@ -53,8 +54,7 @@ def describe(target: str) -> str:
             return f"{torch.cuda.get_device_name(device)}, {config.get_num_ai_cores()} SMs"
         if target == "cuda-sim":
             return f"{config.get_num_ai_cores()} simulated SMs"
-        choices = ", ".join(instructions.name for instructions in isa.supported())
-        return f"{platform.machine()}, {isa.current().name} kernels (of {choices}), {config.cpu_threads()} threads"
+        return f"{targets.processor_name()}, {isa.current().name} kernels, {config.cpu_threads()} threads"
 
 
 def _describe_cache() -> str:

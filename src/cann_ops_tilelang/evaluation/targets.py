@@ -1,6 +1,7 @@
 """The places where cases can run."""
 
 import importlib
+import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -46,3 +47,9 @@ def running_on(target: str) -> Iterator[torch.device]:
     else:
         with simulate(target.removesuffix("-sim")):
             yield torch.device("cpu")
+
+
+def processor_name() -> str:
+    """Return the CPU's model, or its architecture where PyTorch does not tell."""
+    capabilities = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
+    return capabilities.get("cpu_name") or platform.machine()

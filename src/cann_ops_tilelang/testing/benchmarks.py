@@ -130,7 +130,7 @@ def _kind_of_device(backend: str) -> str:
         return f"cuda-{_as_key(torch.cuda.get_device_name())}"
     if backend != "cpu":
         return {"ascend": "a5"}.get(backend, backend)
-    return f"cpu-{_as_key(torch.cpu.get_capabilities()['cpu_name'])}-{isa.current().name}-{settings.cpu_threads()}t"
+    return f"cpu-{_as_key(targets.processor_name())}-{isa.current().name}-{settings.cpu_threads()}t"
 
 
 def _as_key(name: str) -> str:

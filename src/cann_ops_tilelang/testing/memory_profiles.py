@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from cann_ops_tilelang import release_memory
+from cann_ops_tilelang.backends.cpu.memory import release_memory
 from cann_ops_tilelang.evaluation import files
 
 _PROCESS = Path("/proc/self")
