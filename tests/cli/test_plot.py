@@ -19,7 +19,13 @@ def row(operator, share, case="tokens=8192", **ratios):
 
 def report(*rows, **changes):
     versions = {"torch": "2.13.0", "tilelang": "0.1.16"}
-    return {"backend": "cuda", "machine": "A & B, $9 $", "versions": versions, "results": rows, "failures": {}} | changes
+    return {
+        "backend": "cuda",
+        "machine": "A & B, $9 $",
+        "versions": versions,
+        "results": rows,
+        "failures": {},
+    } | changes
 
 
 def save(path, *rows, encoding="utf-8", **changes):
@@ -54,6 +60,8 @@ def test_the_means_are_those_of_the_table(timed):
     printed = json.loads(run("bench", "--json").stdout)
     by_operator, means = reports.shares_by_operator(printed), printed["geometric_means"]
     assert list(by_operator) == [operator.name for operator in cases.operators() if operator.streaming]
+    unmarked = [{name: each[name] for name in each if name != "headline"} for each in printed["results"]]
+    assert reports.shares_by_operator(report(*unmarked)) == by_operator
     drawn = reports.mean_of(list(by_operator.values()))
     assert drawn["ops-tilelang"] == pytest.approx(means["share_of_copy"])
     assert drawn["ops-tilelang"] / drawn["compiled PyTorch"] == pytest.approx(means["over_compiled"])

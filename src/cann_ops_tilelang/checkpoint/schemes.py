@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from cann_ops_tilelang import quant
+from cann_ops_tilelang.quant.cast_back import OUTPUT_DTYPES
 
 MX_BLOCK = 32
-_OUTPUT_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
+_OUTPUT_NAMES = {dtype: name for name, dtype in OUTPUT_DTYPES.items()}
 
 
 @dataclass(frozen=True)

@@ -73,16 +73,16 @@ def bench(
             chart.draw(reports.read(saved), plot)
         return
 
-    is_simulated = backend.value.endswith("-sim")
+    simulator = targets.simulator_of(backend.value)
     rows: list[dict[str, Any]] = []
     timings: list[benchmark.Timing] = []
 
     def measure(case: Case, device: torch.device) -> list[str]:
-        if is_simulated:
-            figures: dict[str, Any] = benchmark.count_case(case, backend.value.removesuffix("-sim"))
+        if simulator:
+            figures: dict[str, Any] = benchmark.count_case(case, simulator)
         else:
             timings.append(benchmark.time_case(case, device, rounds=3 if quick else timing.ROUNDS, compiled=not quick))
-            figures = timings[-1].figures()
+            figures = {"headline": benchmark.is_headline(case), **timings[-1].figures()}
         rows.append({"operator": case.operator.name, "case": case.label, **figures})
         return []
 
@@ -94,10 +94,10 @@ def bench(
             selected = benchmark.at_model_size(selected, tokens)
         if weights is not None:
             selected = benchmark.on_weights(selected, weights)
-        if is_simulated:
+        if simulator:
             selected = benchmark.for_simulator(selected)
         if plot:
-            if is_simulated or not any(map(benchmark.is_headline, selected)):
+            if simulator or not any(map(benchmark.is_headline, selected)):
                 raise ValueError("--plot needs times: of a streaming operator at a model's size, and from no simulator")
             chart.check_can_draw(plot)
         machine = info.describe(backend.value)
@@ -117,7 +117,7 @@ def bench(
     if as_json:
         print(json.dumps(report, indent=2))
     elif rows:
-        _print_table(f"{backend.value}: {machine}", rows, means, hidden=() if is_simulated else ("bytes",))
+        _print_table(f"{backend.value}: {machine}", rows, means, hidden=() if simulator else ("bytes",))
     if plot and means:
         with common.clear_errors():
             chart.draw(report, plot)

@@ -2,12 +2,14 @@
 
 import json
 import math
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
 from cann_ops_tilelang.evaluation import benchmark, cases
+from cann_ops_tilelang.evaluation.case import Case, everywhere
 
 Report = dict[str, Any]
 Shares = dict[str, float]
@@ -21,7 +23,9 @@ _FIELDS = {"backend": str, "machine": str, "versions": dict, "results": list, "f
 def read(paths: Sequence[Path]) -> Report:
     """Return the reports of one machine as one. Of two results for a case, the later counts."""
     reports = [_read_one(path) for path in paths]
-    first, rows, failures = reports[0], {}, {}
+    first = reports[0]
+    rows: dict[str, dict[str, Any]] = {}
+    failures: dict[str, list[str]] = {}
     for path, report in zip(paths, reports, strict=True):
         if (report["backend"], report["machine"]) != (first["backend"], first["machine"]):
             raise ValueError(f"{path} is from {report['machine']}, but {paths[0]} is from {first['machine']}")
@@ -33,10 +37,8 @@ def read(paths: Sequence[Path]) -> Report:
 
 def shares_by_operator(report: Report) -> dict[str, Shares]:
     """Return the mean shares of each streaming operator at a model's size, in the order of the case list."""
-    streaming = [operator for operator in cases.operators() if operator.streaming]
-    small = {case.id for case in benchmark.select(streaming, quick=False) if not benchmark.is_headline(case)}
-    rows = [row for row in report["results"] if row.get("share_of_copy") and _case_id(row) not in small]
-    by_operator = {each.name: [_shares(row) for row in rows if row["operator"] == each.name] for each in streaming}
+    rows = [row for row in report["results"] if row.get("share_of_copy") and _is_headline(row)]
+    by_operator = {name: [_shares(row) for row in rows if row["operator"] == name] for name in cases.OPERATORS}
     return {name: mean_of(shares) for name, shares in by_operator.items() if shares}
 
 
@@ -49,13 +51,21 @@ def mean_of(measured: Sequence[Shares]) -> Shares:
     return means
 
 
+def _is_headline(row: dict[str, Any]) -> bool:
+    """Where a report does not say, the case's label has its token count."""
+    if "headline" in row:
+        return bool(row["headline"])
+    operator, tokens = cases.OPERATORS.get(row["operator"]), re.search(r"\b(?:tokens|shape)=(\d+)", row["case"])
+    return bool(operator and tokens and benchmark.is_headline(Case(operator, everywhere(tokens=int(tokens[1])))))
+
+
 def _shares(row: dict[str, Any]) -> Shares:
     share = row["share_of_copy"]
     return {OURS: share} | {rival: share / row[ratio] for ratio, rival in _RIVALS.items() if row.get(ratio)}
 
 
 def _case_id(row: dict[str, Any]) -> str:
-    return f"{row['operator']}[{row['case']}]"
+    return row["operator"] + "[" + row["case"] + "]"  # which, unlike formatting, refuses what is no text
 
 
 def _read_one(path: Path) -> Report:

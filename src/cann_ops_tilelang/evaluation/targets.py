@@ -41,12 +41,17 @@ def running_on(target: str) -> Iterator[torch.device]:
             yield torch.device("cuda", torch.cuda.current_device())
         return
     compiler.find()  # one error here, rather than one for each case
-    if target == "cpu":
+    if simulator := simulator_of(target):
+        with simulate(simulator):
+            yield torch.device("cpu")
+    else:
         isa.current()
         yield torch.device("cpu")
-    else:
-        with simulate(target.removesuffix("-sim")):
-            yield torch.device("cpu")
+
+
+def simulator_of(target: str) -> str | None:
+    """Return the back end that a target simulates, or `None` if it is hardware."""
+    return target.removesuffix("-sim") if target.endswith("-sim") else None
 
 
 def processor_name() -> str:

@@ -50,7 +50,7 @@ def benchmark_timer(request: pytest.FixtureRequest) -> Callable[..., float]:
     backend = backend_of(request.node)
 
     def benchmark_timer(call: Callable[[], object], rounds: int = timing.ROUNDS) -> float:
-        if backend.endswith("-sim"):
+        if targets.simulator_of(backend):
             raise ValueError("a simulator has no times; record its counts")
         return timing.time_in_turns({"call": call}, rounds, targets.DEVICE_TYPES.get(backend, "cpu"))["call"] * 1e6
 
@@ -83,7 +83,7 @@ def benchmark_record(request: pytest.FixtureRequest) -> Callable[..., None]:
             "counts": counts and dict(counts),
             "extras": extras and dict(extras),
         }
-        needed = ["counts"] if backend.endswith("-sim") else ["time_us", *["share_of_copy"] * (backend == "cpu")]
+        needed = ["counts"] if targets.simulator_of(backend) else ["time_us", *["share_of_copy"] * (backend == "cpu")]
         if not all(figures[name] for name in needed):
             raise ValueError(f"a result on {backend} needs {' and '.join(needed)}")
         record = {
@@ -108,9 +108,9 @@ def benchmark_case(request: pytest.FixtureRequest, benchmark_record: Callable[..
     backend = backend_of(request.node)
 
     def benchmark_case(case: Case, device: torch.device) -> None:
-        if backend.endswith("-sim"):
+        if simulator := targets.simulator_of(backend):
             (case,) = benchmark.for_simulator([case])
-            counts = benchmark.count_case(case, backend.removesuffix("-sim"))
+            counts = benchmark.count_case(case, simulator)
             figures: dict[str, Any] = {"extras": {"bytes": counts.pop("bytes")}, "counts": counts}
         else:
             timed = benchmark.time_case(case, device, timing.ROUNDS, compiled=False).figures()

@@ -8,10 +8,11 @@ from torch import Tensor
 from cann_ops_tilelang import quant
 from cann_ops_tilelang.nn.functional.common import flat, shape_of, shaped
 from cann_ops_tilelang.quant import layout
+from cann_ops_tilelang.quant.cast_back import OUTPUT_DTYPES
 from cann_ops_tilelang.runtime import check
 
 _MX_TYPES = {"mxfp8": torch.float8_e4m3fn, "mxfp4": torch.float4_e2m1fn_x2}
-_DTYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
+_DTYPE_NAMES = {dtype: name for name, dtype in OUTPUT_DTYPES.items()}
 
 
 def fake_quantize(
