@@ -1,0 +1,78 @@
+"""What the pages state is current."""
+
+import ast
+import dataclasses
+import importlib.util
+import inspect
+import itertools
+import os
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+import cann_ops_tilelang as ops
+from cann_ops_tilelang.evaluation import cases
+from cann_ops_tilelang.evaluation.case import on_cpu
+
+from .pages import PAGES, ROOT, table, tokens
+
+generator = runpy.run_path(str(ROOT / "scripts/generate_docs.py"))
+
+
+def test_the_generated_parts_are_current():
+    stale = [path.name for path, text in generator["pages"]().items() if path.read_text(encoding="utf-8") != text]
+    assert not stale, "run scripts/generate_docs.py"
+
+
+def test_the_table_claims_no_accelerator_without_a_case(monkeypatch):
+    name = "mhc_post_backward"
+    monkeypatch.setitem(cases.OPERATORS, name, dataclasses.replace(cases.OPERATORS[name], checks=[on_cpu(tokens=1)]))
+    (row,) = (line for line in generator["support_table"]().splitlines() if "no kernel" in line)
+    assert (row.startswith(f"| [`{name}`]"), row.count("no kernel")) == (True, 2)
+
+
+def anchors(page):
+    headings = (text.content for start, text in itertools.pairwise(tokens(page)) if start.type == "heading_open")
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    def is_broken(link):
+        file, _, anchor = link.partition("#")
+        target = os.path.normpath(Path(page).parent / file) if file else page
+        return not (ROOT / target).exists() or (anchor and anchor not in anchors(target))
+
+    inline = (child.attrs for token in tokens(page) for child in token.children or ())
+    links = (attributes.get("href") or attributes.get("src") for attributes in inline)
+    assert [link for link in links if link and "://" not in link and is_broken(link)] == []
+
+
+def exports_of_tile_kernels(folder):
+    """Yield each function of a package with its parameters, from the source, since an import takes long."""
+    for statement in ast.parse((folder / "__init__.py").read_bytes()).body:
+        for node in ast.parse((folder / f"{statement.module}.py").read_bytes()).body:
+            if isinstance(node, ast.FunctionDef) and node.name in [alias.name for alias in statement.names]:
+                yield node.name, [argument.arg for argument in node.args.args]
+
+
+@pytest.mark.sweep
+def test_the_guide_has_every_difference_from_tile_kernels():
+    if (spec := importlib.util.find_spec("tile_kernels")) is None:
+        pytest.skip("needs TileKernels, which the task `sweep` installs")
+    page = "docs/migrating.md"
+    changed = {name: rest for (name,), *rest in table(page, "TileKernels", "Here", "Only there", "Only here")}
+    missing = {packages[0]: set(names) for packages, names in table(page, "Package", "Missing")}
+    for family in cases.families():
+        theirs = dict(exports_of_tile_kernels(Path(spec.origin).parent / family))
+        assert missing.get(family, set()) <= theirs.keys()
+        for name in theirs.keys() - missing.get(family, set()):
+            usual = name.replace("_fwd", "_forward").replace("_bwd", "_backward") if family == "mhc" else name
+            (here,), only_there, only_here = changed.pop(name, ([usual], [], []))
+            ours = list(inspect.signature(getattr(ops, here)).parameters)
+            assert [each for each in theirs[name] if each not in ours] == only_there, name
+            assert [each for each in ours if each not in theirs[name]] == only_here, name
+            assert only_there or theirs[name] == ours, name
+    assert not changed
