@@ -27,7 +27,7 @@ class Dtype(str, Enum):
 
 
 Operators = Annotated[
-    list[str] | None, typer.Argument(metavar="[OPERATOR]...", help="All, if none is named.", show_default=False)
+    list[str] | None, typer.Argument(metavar="OPERATOR", help="All, if none is named.", show_default=False)
 ]
 BackendOption = Annotated[Backend, typer.Option(help="Where the operators run.")]
 DtypeOption = Annotated[Dtype | None, typer.Option(help="Only the cases of this dtype.")]

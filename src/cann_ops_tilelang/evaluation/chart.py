@@ -2,6 +2,7 @@
 
 import importlib
 import io
+import sys
 import tempfile
 import textwrap
 from pathlib import Path
@@ -45,7 +46,8 @@ def check_can_draw(path: Path) -> None:
     try:
         importlib.import_module("matplotlib.figure")
     except ImportError as error:
-        raise RuntimeError(f"a chart needs matplotlib, the extra `plot`: pip install matplotlib ({error})") from error
+        remedy = f"{sys.executable} -m pip install matplotlib"
+        raise RuntimeError(f"a chart needs matplotlib, the extra `plot` ({error}); run {remedy}") from error
 
 
 def draw(report: reports.Report, path: Path) -> None:
