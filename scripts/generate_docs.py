@@ -15,7 +15,7 @@ from cann_ops_tilelang.evaluation.case import Operator
 
 ROOT = Path(__file__).parents[1]
 
-EVIDENCE = {"CPU": "ran on hardware", "Ascend 950": "simulator only", "CUDA": "ran on an H100"}
+EVIDENCE = {"CPU": "ran on hardware", "Ascend 950": "simulator only", "CUDA": "compiled and simulated"}
 """Where each back end's kernels have passed the case list."""
 
 FAMILIES = {"Engram": ops.engram, "Hyper-connections": ops.mhc, "Quantization": ops.quant}
