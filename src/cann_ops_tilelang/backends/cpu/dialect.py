@@ -79,13 +79,19 @@ def keep(value: Expr) -> Expr:
     return Builder.current().bind_immutable("kept", _call(value.dtype, "keep", value))
 
 
+def loop(extent: Expr) -> Iterator[Expr]:
+    """Loop from zero to `extent`, in a function that is no macro."""
+    with Builder.current().with_frame(T.serial(T.cast(extent, "int64"))) as index:
+        yield index
+
+
 def spans(extent: Expr, step: int) -> Iterator[tuple[Expr, Expr]]:
     """Loop over `extent` elements as `(offset, count)`. The body is emitted twice: for whole steps and the rest."""
     builder = Builder.current()
     is_static = isinstance(extent, int)
     whole = extent // step if is_static else keep(div(extent, step))
     if not is_static or whole:
-        with builder.with_frame(T.serial(T.cast(whole, "int64"))) as index:
+        for index in loop(whole):
             yield index * step, step
     if not is_static:
         rest = keep(mod(extent, step))
@@ -122,7 +128,7 @@ def load_narrow_nibbles(first: Expr, count: Expr) -> Expr:
 
 
 def store(first: Expr, value: Expr, count: Expr, stream: Expr = 0) -> Expr:
-    """Store `count` lanes, rounding floats to nearest. Bytes are the low bits of int16 lanes.
+    """Store `count` lanes, rounding floats to nearest. From int16 lanes, bytes are the low bits and bf16 all.
 
     `stream` bypasses the caches, and needs an address that is aligned to the vector's size in memory.
     """
@@ -148,6 +154,11 @@ def copy(target: Expr, source: Expr, count: Expr, stream: Expr = 0) -> Expr:
 def load_byte(word: Expr, index: Expr) -> Expr:
     """Return byte `index` of a word as a scalar."""
     return _call("int32", "load_byte", T.address_of(word), index)
+
+
+def load_bytes(word: Expr, index: Expr, count: Expr) -> Expr:
+    """Like `load_bits`, starting at byte `index` of a word."""
+    return _call(HALVES, "load_bytes", T.address_of(word), index, count)
 
 
 def store_byte(word: Expr, index: Expr, value: Expr) -> Expr:
@@ -289,6 +300,11 @@ def if_equal(a: Expr, b: Expr, yes: Expr, no: Expr) -> Expr:
 def total(value: Expr) -> Expr:
     """Return the sum of the lanes."""
     return _call("float32", "total", value)
+
+
+def has_bits(value: Expr, mask: int = -1) -> Expr:
+    """Tell whether any int32 lane has one of these bits set."""
+    return _call("int32", "has_bits", value, mask) != 0
 
 
 def libm(function: str, *arguments: Expr) -> Expr:

@@ -1,37 +1,42 @@
 """Launchers of the quantization kernels for the CPU, and their tile choices."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
 from cann_ops_tilelang.backends import cpu
-from cann_ops_tilelang.quant.cpu.variants import TILE_BLOCKS, TILE_COLUMNS, WHOLE_ROW, Cast, Encoding
+from cann_ops_tilelang.quant.cpu.variants import TILE_BLOCKS, TILE_COLUMNS, TILE_ELEMENTS, WHOLE_ROW, Cast, Encoding
 from cann_ops_tilelang.quant.formats import Format, Recipe
 from cann_ops_tilelang.quant.types import Quantized
 from cann_ops_tilelang.runtime import Call
 
 _QUANTIZE, _DEQUANTIZE, _LOSSLESS = (f"{__name__}.{module}" for module in ("quantizing", "dequantizing", "lossless"))
 
-# A tile is read twice while the next is prefetched, so two should fit the L2 cache with room to spare.
-_TILE_ELEMENTS = 1 << 16
 # A task's own overhead stops mattering at about this size.
 _TASK_ELEMENTS = 1 << 14
 # Tiles start at multiples of this, which is a whole number of vectors and of cache lines in every format.
 _TILE_ALIGNMENT = 128
+# Column-major scales of one row each lie in another cache line. From this many on, a row-major copy is faster.
+_FEWEST_REORDERED = 1 << 14
 
 
 def quantize(call: Call, source: Tensor | Quantized, target: Quantized, how: Recipe) -> None:
     data, sf, element, block, period, mx = target
     encoding = _encoding(element, block, target.shape[1], sf.dtype, mx)
-    if block[1] == 1 and how.scaling in ("given", "given_exponent"):
-        sf = _with_adjacent_columns(sf)
-    _cast(source, data, sf, encoding, block, period, how, "codes")
+    if how.scaling in ("given", "given_exponent"):
+        _cast(source, data, _readable_scales(sf, block), encoding, block, period, how, "codes")
+    else:
+        with _writable_scales(sf) as written:
+            _cast(source, data, written, encoding, block, period, how, "codes")
 
 
 def compute_scales(call: Call, x: Tensor, sf: Tensor, element: Format, block: tuple[int, int], how: Recipe) -> None:
     rows, columns = x.shape
-    _cast(x, None, sf, _encoding(element, block, columns, sf.dtype), block, rows, how, "scales")
+    with _writable_scales(sf) as written:
+        _cast(x, None, written, _encoding(element, block, columns, sf.dtype), block, rows, how, "scales")
 
 
 def round_trip(call: Call, x: Tensor, element: Format, group: int, how: Recipe) -> None:
@@ -40,6 +45,10 @@ def round_trip(call: Call, x: Tensor, element: Format, group: int, how: Recipe) 
 
 
 def dequantize(call: Call, source: Quantized, result: Tensor) -> None:
+    _dequantize(source, result)
+
+
+def _dequantize(source: Quantized, result: Tensor) -> None:
     rows, columns = result.shape
     data, sf, encoding = _readable(source)
     task_rows = -(-_TASK_ELEMENTS // columns)
@@ -56,10 +65,12 @@ def widen_losslessly(call: Call, source: Quantized, target: Quantized) -> None:
     encodings = Encoding(source.format, x_width, source.sf.dtype), Encoding(target.format, width, target.sf.dtype)
     tasks = -(-rows // block_rows) * -(-columns // (width * TILE_BLOCKS))
     fault = torch.full((1,), -1, dtype=torch.int64, device="cpu")
-    tensors = _with_adjacent_columns(source.data), source.sf, target.data, target.sf, fault
+    inputs = _with_adjacent_columns(source.data), _readable_scales(source.sf, source.block)
     kernel = cpu.kernel(_LOSSLESS, "widen_losslessly", *encodings)
     stream = cpu.should_stream(target.data, columns)
-    kernel(tasks, 2 * target.data.nbytes, *tensors, min(x_rows, rows), min(block_rows, rows), stream)
+    heights = min(x_rows, rows), min(block_rows, rows)
+    with _writable_scales(target.sf) as sf:
+        kernel(tasks, 2 * target.data.nbytes, *inputs, target.data, sf, fault, *heights, stream)
     if (index := int(fault)) >= 0:
         raise ValueError(
             f"x cannot be cast losslessly: the value at {divmod(index, columns)} would change. Scales must be finite "
@@ -79,13 +90,16 @@ def _cast(
     writes: str,
 ) -> None:
     rows, columns = source.shape
+    block_rows = min(block[0], period)
+    tile_rows, tile_columns = _tile(block_rows, target.width, columns)
+    if isinstance(source, Quantized) and min(tile_rows, period) * min(tile_columns, columns) > TILE_ELEMENTS:
+        pair, source = source, torch.empty(rows, columns, dtype=torch.float32, device="cpu")
+        _dequantize(pair, source)  # the kernel has no room to decode such a tile
     kind: torch.dtype | Encoding
     if isinstance(source, Tensor):
         x, x_sf, kind, x_block_rows = _with_adjacent_columns(source), None, source.dtype, 1
     else:
         (x, x_sf, kind), x_block_rows = _readable(source), min(source.block[0], rows)
-    block_rows = min(block[0], period)
-    tile_rows, tile_columns = _tile(block_rows, target.width, columns)
     tasks = rows // period * -(-period // tile_rows) * -(-columns // tile_columns)
     stream = data is not None and cpu.should_stream(data, data.shape[1])
     kernel = cpu.kernel(_QUANTIZE, "quantize", Cast(kind, target, how.scaling, how.rounding, writes))
@@ -99,7 +113,7 @@ def _tile(block_rows: int, width: int, columns: int) -> tuple[int, int]:
         tile_columns, across = columns, 1
     else:
         unit = math.lcm(width, _TILE_ALIGNMENT)
-        widest = min(TILE_COLUMNS if width == 1 else TILE_BLOCKS * width, _TILE_ELEMENTS // block_rows)
+        widest = min(TILE_COLUMNS if width == 1 else TILE_BLOCKS * width, TILE_ELEMENTS // block_rows)
         # Tiles of equal width, since each prefetches only as much of the next as it has itself.
         pieces = -(-columns // (max(widest // unit, 1) * unit))
         tile_columns = -(-columns // (pieces * unit)) * unit
@@ -119,7 +133,20 @@ def _encoding(element: Format, block: tuple[int, int], columns: int, dtype: torc
 def _readable(source: Quantized) -> tuple[Tensor, Tensor, Encoding]:
     data, sf, element, block, _, mx = source
     encoding = _encoding(element, block, source.shape[1], sf.dtype, mx)
-    return _with_adjacent_columns(data), _with_adjacent_columns(sf) if block[1] == 1 else sf, encoding
+    return _with_adjacent_columns(data), _readable_scales(sf, block), encoding
+
+
+def _readable_scales(sf: Tensor, block: tuple[int, int]) -> Tensor:
+    return _with_adjacent_columns(sf) if block[1] == 1 or sf.numel() >= _FEWEST_REORDERED else sf
+
+
+@contextmanager
+def _writable_scales(sf: Tensor) -> Iterator[Tensor]:
+    if sf.stride(1) == 1 or sf.numel() < _FEWEST_REORDERED:
+        yield sf
+    else:
+        yield (row_major := sf.new_empty(sf.shape))
+        sf.copy_(row_major)
 
 
 def _with_adjacent_columns(matrix: Tensor) -> Tensor:

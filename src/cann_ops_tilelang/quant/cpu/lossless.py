@@ -1,5 +1,6 @@
 """The kernel of `per_block_cast_lossless`. A task is one row of output blocks, up to `TILE_BLOCKS` of them."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import tilelang.cpu.language as T
@@ -14,6 +15,7 @@ _HEADROOM = 6  # 6 * 2^6 is the largest such product in e4m3
 _DEPTH = 5  # 0.5 * 2^-5 is its smallest normal number
 _NOT_EXPONENT = ~elements.EXPONENT
 _PREFETCH_COLUMNS = 8192
+_PIECE_BLOCKS = 512
 
 
 class _Input(NamedTuple):
@@ -23,6 +25,15 @@ class _Input(NamedTuple):
     block_rows: V.Expr
     rows: V.Expr
     columns: V.Expr
+
+
+class _Piece(NamedTuple):
+    """The rows from `top` to `bottom` of `count` columns of input blocks, from the `first` on."""
+
+    top: V.Expr
+    bottom: V.Expr
+    first: V.Expr
+    count: V.Expr
 
 
 def widen_losslessly(source: Encoding, target: Encoding) -> V.PrimFunc:
@@ -46,70 +57,93 @@ def widen_losslessly(source: Encoding, target: Encoding) -> V.PrimFunc:
     ) -> None:
         with T.Kernel(1):
             given = _Input(source, x, x_sf, x_block_rows, rows, columns)
-            x_blocks = V.keep(V.ceil_div(columns, source.width))
             blocks = V.keep(V.ceil_div(columns, target.width))
             i = V.keep(V.div(task, V.ceil_div(blocks, TILE_BLOCKS)))
             first = V.keep(V.mod(task, V.ceil_div(blocks, TILE_BLOCKS)) * TILE_BLOCKS)
             across = V.keep(T.min(TILE_BLOCKS, blocks - first))
-            x_across = V.keep(T.min(across * ratio, x_blocks - first * ratio))
+            x_across = V.keep(T.min(across * ratio, V.ceil_div(columns, source.width) - first * ratio))
             top, bottom = V.keep(i * block_rows), V.keep(T.min((i + 1) * block_rows, rows))
-            x_top, x_bottom = V.keep(V.div(top, x_block_rows)), V.keep(V.ceil_div(bottom, x_block_rows))
-
-            # The extremes of the input scales under each output block show whether its elements need a closer look.
-            highest = T.alloc_local((TILE_BLOCKS,), "int32")
-            lowest = T.alloc_local((TILE_BLOCKS,), "int32")
-            strays = T.alloc_local((1,), "int32")
-            strays[0] = 0
-            for j in T.serial(across):
-                highest[j] = 0
-                lowest[j] = elements.EXPONENT
-            for x_i in T.serial(x_top, x_bottom):
-                for start, count in V.spans(x_across, ratio):
-                    j = V.keep(V.div(start, ratio))
-                    for k in T.unroll(count) if isinstance(count, int) and count <= 8 else T.serial(count):
-                        scale = scales.read(x_sf, source, x_i, V.keep(first * ratio + start + k))
-                        highest[j] = T.max(highest[j], scale & elements.EXPONENT)
-                        lowest[j] = T.min(lowest[j], scale & elements.EXPONENT)
-                        strays[0] = strays[0] | scale
 
             out_scales = T.alloc_local((TILE_BLOCKS,), "int32")
             for j in T.serial(across):
-                out_scales[j] = T.max(highest[j] - (_HEADROOM << 23), 0)
-                is_special = highest[j] == elements.EXPONENT or (strays[0] & _NOT_EXPONENT) != 0
-                if is_special or _is_out_of_reach(lowest[j], out_scales[j]):
-                    for x_i in T.serial(x_top, x_bottom):
-                        for x_j in T.serial(
-                            V.keep((first + j) * ratio), V.keep(T.min((first + j + 1) * ratio, x_blocks))
-                        ):
-                            _inspect(given, x_i, x_j, out_scales[j], fault)
+                out_scales[j] = _HEADROOM << 23
+            for start, count in _pieces(x_across):
+                peaks = _highest_scales(given, _Piece(top, bottom, first * ratio + start, count))
+                for k in T.serial(count):
+                    j = V.keep(V.div(start + k, ratio))
+                    out_scales[j] = T.max(out_scales[j], peaks[k])
+            for j in T.serial(across):
+                out_scales[j] -= _HEADROOM << 23
             is_last = bottom == rows if target.width == 1 else first + across == blocks
             scales.write_run(sf, target, i, first, across, out_scales, 0, is_last)
 
-            table = elements.alloc_table(e4m3_codes)
-            left = V.keep(first * target.width)
-            for row in T.serial(top, bottom):
-                x_i = V.keep(V.div(row, x_block_rows))
-                for offset, count in V.vectors(V.keep(T.min(across * target.width, columns - left))):
-                    V.prefetch(x[row, V.div(left + offset + _PREFETCH_COLUMNS, 2)])
-                    nibbles = V.load_narrow_nibbles(x[row, V.div(left + offset, 2)], count)
-                    shift_of = _shifts(given, x_i, first * ratio, out_scales, ratio)
-                    shift = scales.spread_halves(shift_of, source.width, offset, x_across)
-                    unscaled = V.lookup(table[0], nibbles)
-                    magnitude = V.if_equal(unscaled, V.halves(0), unscaled, unscaled + shift)
-                    sign = (nibbles << V.halves(4)) & V.halves(0x80)
-                    V.store(data[row, left + offset], magnitude | sign, count, stream)
+            table, above = elements.alloc_table(e4m3_codes), T.alloc_local((_PIECE_BLOCKS,), "int32")
+            for start, count in _pieces(x_across):
+                for k in T.serial(count):
+                    above[k] = out_scales[V.keep(V.div(start + k, ratio))]
+                _widen(given, _Piece(top, bottom, first * ratio + start, count), above, table, data, fault, stream)
 
     return widen_losslessly
 
 
-def _shifts(given: _Input, x_i: V.Expr, first: V.Expr, out_scales: V.Buffer, ratio: int) -> V.Expr:
-    """Return, for each input block, what its change of scale adds to an e4m3 code."""
+def _pieces(blocks: V.Expr) -> Iterator[tuple[V.Expr, V.Expr]]:
+    """Loop over input blocks as `(start, count)`, as many at a time as the buffers hold."""
+    for piece in V.loop(V.ceil_div(blocks, _PIECE_BLOCKS)):
+        yield piece * _PIECE_BLOCKS, V.keep(T.min(_PIECE_BLOCKS, blocks - piece * _PIECE_BLOCKS))
 
-    def shift_of(j: V.Expr) -> V.Expr:
-        change = scales.read(given.sf, given.encoding, x_i, V.keep(first + j)) - out_scales[V.div(j, ratio)]
-        return change >> (23 - E4M3.mantissa)
 
-    return shift_of
+def _block_rows(given: _Input, piece: _Piece) -> V.Expr:
+    return T.serial(V.keep(V.div(piece.top, given.block_rows)), V.keep(V.ceil_div(piece.bottom, given.block_rows)))
+
+
+@T.macro
+def _highest_scales(given: _Input, piece: _Piece) -> V.Buffer:
+    """Return the largest exponent field in each column of input blocks."""
+    run, peaks = T.alloc_local((_PIECE_BLOCKS,), "int32"), T.alloc_local((_PIECE_BLOCKS,), "int32")
+    for k in T.serial(piece.count):
+        peaks[k] = 0
+    for x_i in _block_rows(given, piece):
+        scales.read_run(given.sf, given.encoding, x_i, piece.first, piece.count, run)
+        for k in T.serial(piece.count):
+            peaks[k] = T.max(peaks[k], run[k] & elements.EXPONENT)
+    return peaks
+
+
+@T.macro
+def _widen(
+    given: _Input, piece: _Piece, above: V.Buffer, table: V.Buffer, data: V.Buffer, fault: V.Buffer, stream: V.Expr
+) -> None:
+    """`above` has the output scale over each column of input blocks, and `table` the e4m3 code of each magnitude."""
+    width, lanes = given.encoding.width, V.lanes()
+    left = V.keep(piece.first * width)
+    shifts, doubts = T.alloc_local((_PIECE_BLOCKS,), "int32"), T.alloc_local((1,), V.INTS)
+    for x_i in _block_rows(given, piece):
+        scales.read_run(given.sf, given.encoding, x_i, piece.first, piece.count, shifts)
+        doubts[0] = V.splat(0)
+        for vector in T.serial(V.keep(V.ceil_div(piece.count, lanes))):
+            scale, out_scale = V.load(shifts[vector * lanes], lanes), V.load(above[vector * lanes], lanes)
+            doubt = V.if_less(V.lane_indices(), piece.count - vector * lanes, _doubt(scale, out_scale), 0)
+            doubts[0] = doubts[0] | doubt
+            V.store(shifts[vector * lanes], (scale - out_scale) >> (23 - E4M3.mantissa), lanes)  # added to a code
+        if V.has_bits(doubts[0]):
+            for k in T.serial(piece.count):
+                _inspect(given, x_i, V.keep(piece.first + k), above[k], fault)
+
+        for row in T.serial(V.keep(x_i * given.block_rows), V.keep(T.min((x_i + 1) * given.block_rows, piece.bottom))):
+            for offset, count in V.vectors(V.keep(T.min(piece.count * width, given.columns - left))):
+                V.prefetch(given.data[row, V.div(left + offset + _PREFETCH_COLUMNS, 2)])
+                nibbles = V.load_narrow_nibbles(given.data[row, V.div(left + offset, 2)], count)
+                shift = scales.spread_halves(shifts, 0, width, offset, piece.count)
+                unscaled = V.lookup(table[0], nibbles)
+                magnitude = V.if_equal(unscaled, V.halves(0), unscaled, unscaled + shift)
+                sign = (nibbles << V.halves(4)) & V.halves(0x80)
+                V.store(data[row, left + offset], magnitude | sign, count, stream)
+
+
+def _doubt(scale: V.Expr, out_scale: V.Expr) -> V.Expr:
+    """Return zero in the lanes of the blocks that `_inspect` would pass without a look at their elements."""
+    least = V.if_equal(out_scale, 0, elements.EXPONENT, V.maximum(out_scale - (_DEPTH << 23), 1))
+    return V.if_less(scale, least, 1, V.if_less(scale, elements.EXPONENT, scale & _NOT_EXPONENT, 1))
 
 
 def _is_out_of_reach(scale: V.Expr, out_scale: V.Expr) -> V.Expr:

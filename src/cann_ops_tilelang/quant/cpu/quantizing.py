@@ -1,17 +1,19 @@
 """The quantizing kernels, behind the block, token, channel and MX casts.
 
 A task is one tile of whole blocks. It finds their maxima, derives the scales, and reads the tile again, now from the
-cache, to encode it. Meanwhile it prefetches the next tile.
+cache, to encode it. Meanwhile it prefetches the next tile. A quantized tile is first decoded into a buffer.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import tilelang.cpu.language as T
+import torch
 
 from cann_ops_tilelang.backends.cpu import dialect as V
-from cann_ops_tilelang.quant.cpu import elements, matrix, scales
-from cann_ops_tilelang.quant.cpu.variants import TILE_BLOCKS, TILE_COLUMNS, WHOLE_ROW, Cast
+from cann_ops_tilelang.quant.cpu import decoding, elements, matrix, scales
+from cann_ops_tilelang.quant.cpu.variants import TILE_BLOCKS, TILE_COLUMNS, TILE_ELEMENTS, WHOLE_ROW, Cast, Encoding
 
 
 @dataclass(frozen=True)
@@ -35,8 +37,11 @@ class _Tile:
 
 @dataclass(frozen=True)
 class _Operands:
-    source: matrix.Reader
-    source_block_rows: V.Expr
+    dtype: torch.dtype
+    value: Callable[[V.Expr, V.Expr], V.Expr]
+    """Gives the element of that dtype that holds the value of a row and a column of the tile's."""
+    stored: Callable[[V.Expr, V.Expr], V.Expr]
+    """Gives the same in the input, for any row and column."""
     data: V.Buffer
     sf: V.Buffer
     columns: V.Expr
@@ -55,13 +60,13 @@ class _Factors:
 
 
 def quantize(cast: Cast) -> V.PrimFunc:
-    body = _quantize_columns if cast.target.width == 1 else _quantize_blocks
+    encoding = cast.source if isinstance(cast.source, Encoding) else None
 
     @T.prim_func
     def quantize(
         task: T.int64,
         x: matrix.declare("x", cast.source),
-        x_sf: scales.declare("x_sf", matrix.encoding_of(cast.source)),
+        x_sf: scales.declare("x_sf", encoding),
         data: matrix.declare("data", cast.target),
         sf: scales.declare("sf", cast.target),
         x_block_rows: T.int64,
@@ -75,10 +80,60 @@ def quantize(cast: Cast) -> V.PrimFunc:
     ) -> None:
         with T.Kernel(1):
             tile = _locate(cast, task, period, columns, block_rows, tile_rows, tile_columns)
-            source = matrix.reader(cast.source, x, x_sf, columns)
-            body(cast, _Operands(source, x_block_rows, data, sf, columns, bound, stream), tile)
+            if encoding is None:
+                at = _elements_of(x)
+                _quantize(cast, _Operands(cast.source, at, at, data, sf, columns, bound, stream), tile)
+            else:
+                source = decoding.reader(encoding, x, x_sf)
+                operands = _Operands(torch.float32, source.at, source.at, data, sf, columns, bound, stream)
+                _requantize(cast, source, x_block_rows, operands, tile)
 
     return quantize
+
+
+def _quantize(cast: Cast, operands: _Operands, tile: _Tile) -> None:
+    (_quantize_columns if cast.target.width == 1 else _quantize_blocks)(cast, operands, tile)
+
+
+@T.macro
+def _requantize(cast: Cast, source: decoding.Reader, x_block_rows: V.Expr, operands: _Operands, tile: _Tile) -> None:
+    """Under scales that are powers of two the values fit bf16, whose encoder is the faster. Otherwise start again."""
+    is_done = False
+    if cast.may_stay_narrow(torch.bfloat16):
+        narrow = replace(operands, dtype=torch.bfloat16, value=_alloc_tile(tile, torch.bfloat16))
+        is_done = _decode_tile(source, x_block_rows, narrow, tile)
+        if is_done:
+            _quantize(cast, narrow, tile)
+    if not is_done:
+        wide = replace(operands, value=_alloc_tile(tile, torch.float32))
+        _decode_tile(source, x_block_rows, wide, tile)
+        _quantize(cast, wide, tile)
+
+
+def _alloc_tile(tile: _Tile, dtype: torch.dtype) -> Callable[[V.Expr, V.Expr], V.Expr]:
+    buffer = T.alloc_local((TILE_ELEMENTS,), V.storage(dtype))
+    return lambda row, column: buffer[(row - tile.top) * tile.columns + column - tile.left]
+
+
+@T.macro
+def _decode_tile(source: decoding.Reader, x_block_rows: V.Expr, operands: _Operands, tile: _Tile) -> V.Expr:
+    """Fill `operands.value`, and tell whether that was exact. It stops at a row that is not."""
+    lost = T.alloc_local((1,), V.INTS)
+    lost[0] = V.splat(0)
+    for row in T.serial(tile.top, tile.top + tile.rows):
+        if not V.has_bits(lost[0], 0xFFFF):
+            i, right = V.keep(V.div(row, x_block_rows)), tile.left + tile.columns
+            decoding.decode_row(source, row, i, tile.left, right, partial(_hold, operands, lost))
+    return V.keep(T.cast(V.has_bits(lost[0], 0xFFFF), "int32")) == 0
+
+
+@T.macro
+def _hold(operands: _Operands, lost: V.Buffer, row: V.Expr, column: V.Expr, values: V.Expr, count: V.Expr) -> None:
+    if operands.dtype == torch.float32:
+        V.store(operands.value(row, column), values, count)
+    else:
+        lost[0] = lost[0] | V.bits(values)
+        V.store(operands.value(row, column), V.high_halves(V.bits(values)), count)
 
 
 @T.macro
@@ -122,17 +177,17 @@ def _quantize_blocks(cast: Cast, operands: _Operands, tile: _Tile) -> None:
     target = cast.target
     across = V.keep(scales.block_count(target, tile.columns))
     down = V.keep(V.ceil_div(tile.rows, tile.block_rows))
-    first = 0 if target.width == WHOLE_ROW else V.keep(V.div(tile.left, target.width))
+    first = V.keep(scales.block_of(target, tile.left))
     block_scales = T.alloc_local((TILE_BLOCKS,), "int32")
     multipliers = T.alloc_local((TILE_BLOCKS,), "int32")
 
     if cast.has_given_scales:
-        for i, j in T.grid(down, across):
-            block_scales[i * across + j] = scales.read(operands.sf, target, tile.first_block_row + i, first + j)
+        for i in T.serial(down):
+            scales.read_run(operands.sf, target, tile.first_block_row + i, first, across, block_scales, i * across)
         for block, count in V.vectors(down * across):
             V.store(multipliers[block], scales.multipliers_of(V.load(block_scales[block], count), cast.scaling), count)
     else:
-        slots = V.alloc_slots(TILE_BLOCKS, matrix.magnitude_type(operands.source))
+        slots = V.alloc_slots(TILE_BLOCKS, matrix.magnitude_type(operands.dtype))
         vector_count = V.keep(V.ceil_div(down * across, V.lanes()))
         for block in T.serial(down * across, vector_count * V.lanes()):
             V.clear_slot(slots, block)
@@ -161,11 +216,11 @@ def _quantize_blocks(cast: Cast, operands: _Operands, tile: _Tile) -> None:
 
     if cast.writes != "scales":
         factors = _Factors(
-            lambda i, offset: scales.spread(_entries(block_scales, i * across), target.width, offset, across, True),
-            lambda i, offset: scales.spread(_entries(multipliers, i * across), target.width, offset, across, True),
-            lambda i, offset: scales.spread_halves(_entries(multipliers, i * across), target.width, offset, across),
+            lambda i, offset: scales.spread(block_scales, i * across, target.width, offset, across),
+            lambda i, offset: scales.spread(multipliers, i * across, target.width, offset, across),
+            lambda i, offset: scales.spread_halves(multipliers, i * across, target.width, offset, across),
         )
-        _write_elements(cast, operands, tile, down, factors, _narrow(cast, multipliers, down * across))
+        _write_elements(cast, operands, tile, down, factors, _narrow(cast, operands, multipliers, down * across))
 
 
 @T.macro
@@ -173,23 +228,16 @@ def _gather_maxima(
     cast: Cast, operands: _Operands, tile: _Tile, row: V.Expr, slots: V.Buffer, first: V.Expr, is_top: V.Expr
 ) -> None:
     """Raise the slot of each block that crosses one row of the tile."""
-    width, source = cast.target.width, operands.source
-    aligned = width % V.lanes() == 0
-    source_block_row = _source_block_row(operands, row)
-    peak = T.alloc_local((1,), matrix.magnitude_type(source))
+    width = cast.target.width
+    peak = T.alloc_local((1,), matrix.magnitude_type(operands.dtype))
     for start, length in [(0, tile.columns)] if width == WHOLE_ROW else V.spans(tile.columns, width):
-        # 4-bit codes load by whole bytes, so a block that starts in the middle of one is read from a column earlier.
-        lead = V.mod(start, 2) if width % 2 == 1 and source.per_byte == 2 else 0
-        peak[0] = matrix.zero_magnitudes(source)
-        for offset, count in V.vectors(length + lead):
-            column = tile.left + start - lead + offset
+        peak[0] = matrix.zero_magnitudes(operands.dtype)
+        for offset, count in V.vectors(length):
+            column = tile.left + start + offset
             if cast.writes == "scales":
-                matrix.prefetch(source, row + tile.next_down, column + tile.next_right)
-            magnitude = matrix.load_magnitudes(source, row, source_block_row, column, count, aligned)
-            peak[0] = V.maximum(
-                peak[0], _between(magnitude, lead, offset, count) if source.encoding is not None else magnitude
-            )
-        V.raise_slot(slots, first + (V.div(start, width) if width != WHOLE_ROW else 0), peak[0], is_top)
+                _prefetch(operands, tile, row, column)
+            peak[0] = V.maximum(peak[0], matrix.load_magnitudes(operands.value(row, column), count))
+        V.raise_slot(slots, first + scales.block_of(cast.target, start), peak[0], is_top)
 
 
 @T.macro
@@ -201,18 +249,17 @@ def _quantize_columns(cast: Cast, operands: _Operands, tile: _Tile) -> None:
     multipliers = T.alloc_local((TILE_COLUMNS,), "int32")
     if cast.has_given_scales:
         for offset, count in V.vectors(tile.columns):
-            scale = scales.read_columns(operands.sf, target, tile.first_block_row, tile.left + offset, count)
+            scale = scales.read_adjacent(operands.sf, target, tile.first_block_row, tile.left + offset, count)
             V.store(multipliers[offset], scales.multipliers_of(scale, cast.scaling), lanes)
     else:
-        peaks = T.alloc_local((TILE_COLUMNS // lanes,), matrix.magnitude_type(operands.source))
+        peaks = T.alloc_local((TILE_COLUMNS // lanes,), matrix.magnitude_type(operands.dtype))
         for vector in T.serial(vector_count):
-            peaks[vector] = matrix.zero_magnitudes(operands.source)
+            peaks[vector] = matrix.zero_magnitudes(operands.dtype)
         for row in _rows_of(tile, 0):
-            source_block_row = _source_block_row(operands, row)
             for offset, count in V.vectors(tile.columns):
                 if cast.writes == "scales":
-                    matrix.prefetch(operands.source, row + tile.next_down, tile.left + offset + tile.next_right)
-                magnitude = matrix.load_magnitudes(operands.source, row, source_block_row, tile.left + offset, count)
+                    _prefetch(operands, tile, row, tile.left + offset)
+                magnitude = matrix.load_magnitudes(operands.value(row, tile.left + offset), count)
                 peaks[V.div(offset, lanes)] = V.maximum(peaks[V.div(offset, lanes)], magnitude)
         for vector in T.serial(vector_count):
             scale, multiplier = scales.from_maxima(
@@ -226,7 +273,7 @@ def _quantize_columns(cast: Cast, operands: _Operands, tile: _Tile) -> None:
             )
 
     if cast.writes != "scales":
-        is_narrow = _narrow(cast, multipliers, tile.columns)
+        is_narrow = _narrow(cast, operands, multipliers, tile.columns)
         # In the order of a vector's lanes, so that no row has to shuffle them again.
         wide = T.alloc_local((TILE_COLUMNS // lanes,), V.INTS)
         offsets = T.alloc_local((TILE_COLUMNS // lanes,), V.HALVES)
@@ -242,17 +289,17 @@ def _quantize_columns(cast: Cast, operands: _Operands, tile: _Tile) -> None:
 
 
 @T.macro
-def _narrow(cast: Cast, multipliers: V.Buffer, blocks: V.Expr) -> V.Expr:
+def _narrow(cast: Cast, operands: _Operands, multipliers: V.Buffer, blocks: V.Expr) -> V.Expr:
     """If all of a tile's multipliers suit `encode_bfloats`, replace them by its offsets, and say so."""
     is_narrow = False
-    if cast.may_stay_narrow:
+    if cast.may_stay_narrow(operands.dtype):
         odd = T.alloc_local((1,), V.INTS)
         odd[0] = V.splat(0)
         for block, count in V.vectors(blocks):
             odd[0] = odd[0] | V.if_less(
                 V.lane_indices(), count, scales.oddness(V.load(multipliers[block], V.lanes())), 0
             )
-        is_narrow = V.keep(V.total(V.to_floats(odd[0]))) == 0
+        is_narrow = V.keep(T.cast(V.has_bits(odd[0]), "int32")) == 0
         for vector in T.serial(T.if_then_else(is_narrow, V.ceil_div(blocks, V.lanes()), 0)):
             offset = elements.bfloat_offset(V.load(multipliers[vector * V.lanes()], V.lanes()), cast.target.format)
             V.store(multipliers[vector * V.lanes()], offset, V.lanes())
@@ -264,23 +311,22 @@ def _write_elements(
     cast: Cast, operands: _Operands, tile: _Tile, down: V.Expr, factors: _Factors, is_narrow: V.Expr
 ) -> None:
     """Read the tile again, and write its codes or its values."""
-    source, element = operands.source, cast.target.format
+    element = cast.target.format
     for i in T.serial(down):
         for row in _rows_of(tile, i):
             if is_narrow:
                 for offset, count in V.vectors(tile.columns):
-                    matrix.prefetch(source, row + tile.next_down, tile.left + offset + tile.next_right)
-                    x = V.load_bits(source.data[row, tile.left + offset], count)
+                    _prefetch(operands, tile, row, tile.left + offset)
+                    x = V.load_bits(operands.value(row, tile.left + offset), count)
                     codes = elements.encode_bfloats(
                         x, factors.offset(i, offset), element, cast.rounding, cast.has_given_scales
                     )
                     matrix.store_codes(operands.data, element, row, tile.left + offset, codes, count, operands.stream)
             else:
-                source_block_row = _source_block_row(operands, row)
                 for offset, count in V.vectors(tile.columns):
                     column = tile.left + offset
-                    matrix.prefetch(source, row + tile.next_down, column + tile.next_right)
-                    x = matrix.load(source, row, source_block_row, column, count)
+                    _prefetch(operands, tile, row, column)
+                    x = V.load(operands.value(row, column), count)
                     multiplier = V.from_bits(factors.multiplier(i, offset))
                     if cast.writes == "codes":
                         codes = elements.encode(x, multiplier, element, cast.rounding, row * operands.columns + column)
@@ -289,7 +335,7 @@ def _write_elements(
                         value = elements.round_to_format(x * multiplier, element) * V.from_bits(
                             factors.scale(i, offset)
                         )
-                        V.store_mostly_exact(source.data[row, column], value, count)
+                        V.store_mostly_exact(operands.value(row, column), value, count)
 
 
 def _rows_of(tile: _Tile, i: V.Expr) -> V.Expr:
@@ -297,17 +343,10 @@ def _rows_of(tile: _Tile, i: V.Expr) -> V.Expr:
     return T.serial(tile.top + i * tile.block_rows, tile.top + T.min((i + 1) * tile.block_rows, tile.rows))
 
 
-@T.macro
-def _source_block_row(operands: _Operands, row: V.Expr) -> V.Expr:
-    return V.keep(V.div(row, operands.source_block_rows)) if operands.source.encoding is not None else None
+def _prefetch(operands: _Operands, tile: _Tile, row: V.Expr, column: V.Expr) -> V.Expr:
+    """Start to fetch a vector's counterpart in the next tile."""
+    return V.prefetch(operands.stored(row + tile.next_down, column + tile.next_right))
 
 
-def _entries(buffer: V.Buffer, first: V.Expr) -> V.Expr:
-    return lambda index: buffer[first + index]
-
-
-def _between(magnitude: V.Expr, lead: V.Expr, offset: V.Expr, count: V.Expr) -> V.Expr:
-    """Zero the lanes outside a block. Dequantized, they could hold a neighbour's value or its NaN."""
-    if not (isinstance(count, int) and count == V.lanes()):
-        magnitude = V.if_less(V.lane_indices(), count, magnitude, 0)
-    return magnitude if isinstance(lead, int) else V.if_less(V.lane_indices(), T.max(lead - offset, 0), 0, magnitude)
+def _elements_of(x: V.Buffer) -> Callable[[V.Expr, V.Expr], V.Expr]:
+    return lambda row, column: x[row, column]

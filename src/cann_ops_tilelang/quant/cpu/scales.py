@@ -3,8 +3,6 @@
 A scale travels as the bits of its fp32 value, of which a packed byte is the exponent field.
 """
 
-from collections.abc import Callable
-
 import tilelang.cpu.language as T
 
 from cann_ops_tilelang.backends.cpu import dialect as V
@@ -65,6 +63,11 @@ def _round_up(bits: V.Expr) -> V.Expr:
 
 def _invert_power(bits: V.Expr) -> V.Expr:
     return V.maximum(V.splat(254 << 23) - bits, _TWO_TO_MINUS_127)
+
+
+def block_of(encoding: Encoding, column: V.Expr) -> V.Expr:
+    """Return the number, in its row, of a column's block."""
+    return 0 if encoding.width == WHOLE_ROW else V.div(column, encoding.width)
 
 
 def block_count(encoding: Encoding, columns: V.Expr) -> V.Expr:
@@ -138,43 +141,60 @@ def write_run(
 
 
 @T.macro
-def read_columns(sf: V.Buffer, encoding: Encoding, i: V.Expr, column: V.Expr, count: V.Expr) -> V.Expr:
-    """Return the scales of `count` neighbouring blocks that are one column wide. They must be adjacent in `sf`."""
+def read_run(
+    sf: V.Buffer, encoding: Encoding, i: V.Expr, first: V.Expr, count: V.Expr, values: V.Buffer, start: V.Expr = 0
+) -> None:
+    """Fill `values[start + k]` with the scales of blocks `(i, first + k)`."""
+    whole = V.keep(T.if_then_else(sf.strides[1] == 1, V.div(count, V.lanes()), 0))
+    # The last vector overlaps the one before it, which is faster than a partial one.
+    for vector in T.serial(T.if_then_else(whole > 0, V.ceil_div(count, V.lanes()), 0)):
+        k = V.keep(T.min(vector * V.lanes(), count - V.lanes()))
+        V.store(values[start + k], read_adjacent(sf, encoding, i, first + k, V.lanes()), V.lanes())
+    for k in T.serial(T.if_then_else(whole > 0, 0, count)):
+        values[start + k] = read(sf, encoding, i, first + k)
+
+
+@T.macro
+def read_adjacent(sf: V.Buffer, encoding: Encoding, i: V.Expr, j: V.Expr, count: V.Expr) -> V.Expr:
+    """Return the scales of `count` blocks from `(i, j)` on. The columns of `sf` must be adjacent."""
     if encoding.packing == 1:
-        scale = V.bits(V.load(sf[i, column], count))
+        scale = V.bits(V.load(sf[i, j], count))
     else:
-        words = V.load(sf[V.div(i, encoding.packing), column], count)
-        power = (words >> V.splat(8 * V.mod(i, encoding.packing)) << 23) & EXPONENT
+        if encoding.width == 1:
+            words = V.load(sf[V.div(i, encoding.packing), j], count)
+            power = (words >> V.splat(8 * V.mod(i, encoding.packing)) << 23) & EXPONENT
+        else:
+            power = V.as_high_halves(V.load_bytes(*_place(sf, encoding, i, j), count) << V.halves(7)) & EXPONENT
         finite = V.maximum(power, _TWO_TO_MINUS_127) if encoding.mx else power
         scale = V.if_less(power, EXPONENT, finite, NAN)
     return scale
 
 
-def spread_halves(of_block: Callable[[V.Expr], V.Expr], width: int, column: V.Expr, blocks: V.Expr) -> V.Expr:
-    """Return the low halves of what `spread` gives at a multiple of the vector's length."""
+def spread_halves(values: V.Buffer, start: V.Expr, width: int, column: V.Expr, blocks: V.Expr) -> V.Expr:
+    """Return the low halves of what `spread` gives."""
     if width % V.lanes() == 0:
-        return V.halves(of_block(0 if width == WHOLE_ROW else V.div(column, width)))
-    return V.low_halves(spread(of_block, width, column, blocks, True))
+        return V.halves(values[start + (0 if width == WHOLE_ROW else V.div(column, width))])
+    return V.low_halves(spread(values, start, width, column, blocks))
 
 
 @T.macro
-def spread(of_block: Callable[[V.Expr], V.Expr], width: int, column: V.Expr, blocks: V.Expr, aligned: bool) -> V.Expr:
-    """Return, in each lane of the vector at `column`, the integer `of_block(j)` of the block that the lane is in.
+def spread(values: V.Buffer, start: V.Expr, width: int, column: V.Expr, blocks: V.Expr) -> V.Expr:
+    """Return, in each lane of the vector at `column`, `values[start + j]` for the block `j` that the lane is in.
 
-    There are `blocks` blocks. `aligned` promises that `column` is a multiple of the vector's length.
+    There are `blocks` blocks, and `column` is a multiple of the vector's length.
     """
     lanes = V.lanes()
-    if width == WHOLE_ROW:
-        result = V.splat(of_block(0))
-    elif aligned and width % lanes == 0:
-        result = V.splat(of_block(V.div(column, width)))
-    elif width >= lanes or (aligned and 2 * width == lanes):
+    if width % lanes == 0:
+        result = V.splat(values[start + (0 if width == WHOLE_ROW else V.div(column, width))])
+    elif width >= lanes or 2 * width == lanes:
         j = V.keep(V.div(column, width))
         inside = T.min((j + 1) * width - column, lanes)
-        result = V.if_less(V.lane_indices(), inside, of_block(j), of_block(V.keep(T.min(j + 1, blocks - 1))))
+        result = V.if_less(
+            V.lane_indices(), inside, values[start + j], values[start + V.keep(T.min(j + 1, blocks - 1))]
+        )
     else:
         gathered = T.alloc_local((lanes,), "int32")
         for lane in T.serial(lanes):
-            gathered[lane] = of_block(V.keep(T.min(V.div(column + lane, width), blocks - 1)))
+            gathered[lane] = values[start + V.keep(T.min(V.div(column + lane, width), blocks - 1))]
         result = V.load(gathered[0], lanes)
     return result

@@ -12,6 +12,9 @@ WHOLE_ROW = 0
 TILE_BLOCKS = 256
 """The most blocks in a tile, unless they are one column wide. Their slots take 16 KiB of the L1 cache."""
 
+TILE_ELEMENTS = 1 << 16
+"""The most in a tile, unless its blocks are larger. Two tiles should fit the L2 cache with room to spare."""
+
 TILE_COLUMNS = 2048
 """The most columns in a tile of blocks that are one column wide."""
 
@@ -45,8 +48,7 @@ class Cast(NamedTuple):
     def has_given_scales(self) -> bool:
         return self.scaling in ("given", "given_exponent")
 
-    @property
-    def may_stay_narrow(self) -> bool:
-        """Whether codes can come straight from the bits of bf16 values, in tiles whose scales are moderate."""
-        is_bfloat = self.source == torch.bfloat16 and self.writes == "codes"
+    def may_stay_narrow(self, dtype: torch.dtype) -> bool:
+        """Tell whether codes can come straight from the bits of such values, in tiles whose scales are moderate."""
+        is_bfloat = dtype == torch.bfloat16 and self.writes == "codes"
         return is_bfloat and self.scaling != "exact" and self.rounding in ("rint", "round")

@@ -90,7 +90,7 @@ TL_INLINE void store(BFloat* address, Floats a, int64_t count, bool stream) {
 
 // The same, but faster where the values mostly fit a bf16 exactly. A NaN that does keeps its bits.
 TL_INLINE void store_mostly_exact(BFloat* address, Floats a, int64_t count, bool stream) {
-  if (reg::share_bits((reg::Int)a.even | (reg::Int)a.odd, 0xffff - reg::Int{})) return store(address, a, count, stream);
+  if (has_bits(bits(a), 0xffff)) return store(address, a, count, stream);
   write(address, (reg::Int)a.odd | (reg::Int)((reg::Unsigned)a.even >> 16), 2 * count, stream);
 }
 
@@ -101,6 +101,9 @@ TL_INLINE void store(Half* address, Floats a, int64_t count, bool stream) {
         stream);
 }
 
+TL_INLINE void store(BFloat* address, Halves a, int64_t count, bool stream) {
+  write(address, (reg::Int)a.lanes, 2 * count, stream);
+}
 // Takes the low byte of each lane.
 TL_INLINE void store(uint8_t* address, Halves a, int64_t count, bool stream) {
   write(address, reg::low_bytes(a.lanes), count, stream);
@@ -122,6 +125,9 @@ TL_INLINE void copy(Element* target, const Element* source, int64_t count, bool 
 }
 
 TL_INLINE int32_t load_byte(const void* word, int64_t index) { return ((const uint8_t*)word)[index]; }
+TL_INLINE Halves load_bytes(const void* word, int64_t index, int64_t count) {
+  return load_bits((const uint8_t*)word + index, count);
+}
 TL_INLINE void store_bytes(void* word, int64_t index, Halves a, int64_t count) {
   store((uint8_t*)word + index, a, count, false);
 }

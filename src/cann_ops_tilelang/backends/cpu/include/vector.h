@@ -90,6 +90,8 @@ TL_INLINE Ints lookup(const int32_t* table, Ints index) {
   return {reg::lookup(table, index.even), reg::lookup(table, index.odd)};
 }
 
+TL_INLINE bool has_bits(Ints a, int32_t mask) { return reg::share_bits(a.even | a.odd, mask - reg::Int{}); }
+
 TL_INLINE float total(Floats a) {
   reg::Int sums = (reg::Int)(a.even + a.odd);
 #pragma GCC unroll 4
