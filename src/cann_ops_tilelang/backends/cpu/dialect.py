@@ -2,7 +2,7 @@
 
 A vector has `lanes()` elements of fp32, int32 or int16, and takes Python's arithmetic and bitwise operators.
 TileLang sees a nominal two lanes; the headers in `include/` give it its real length. Memory is named by its first
-element, as in `load(x[row, column], count)`.
+element, as in `load(x[row, column], count)`. Int8 lanes come twice as many at a time, for a pair of vectors.
 """
 
 import struct
@@ -20,7 +20,9 @@ Expr: TypeAlias = Any
 Buffer: TypeAlias = Any
 PrimFunc: TypeAlias = Any
 
-FLOATS, INTS, HALVES = "float32x2", "int32x2", "int16x2"
+FLOATS, INTS, HALVES, OCTETS = "float32x2", "int32x2", "int16x2", "int8x2"
+RUN = 128
+"""See `copy_run`."""
 
 # The C generator knows neither bf16 nor 8-bit floats, so they travel as unsigned integers.
 _STORAGE = {torch.bfloat16: "uint16", torch.float16: "float16", torch.float32: "float32"}
@@ -101,6 +103,12 @@ def spans(extent: Expr, step: int) -> Iterator[tuple[Expr, Expr]]:
         yield whole * step, extent % step
 
 
+def pieces(extent: Expr, step: Expr) -> Iterator[tuple[Expr, Expr]]:
+    """Like `spans`, but the body is emitted once, with a count that is known only at run time."""
+    for index in loop(keep(ceil_div(extent, step))):
+        yield keep(index * step), keep(T.min(step, extent - index * step))
+
+
 def vectors(extent: Expr) -> Iterator[tuple[Expr, Expr]]:
     """Loop over `extent` elements a vector at a time."""
     return spans(extent, lanes())
@@ -122,9 +130,14 @@ def load_nibbles(first: Expr, count: Expr) -> Expr:
     return _call(INTS, "load_nibbles", T.address_of(first), count)
 
 
-def load_narrow_nibbles(first: Expr, count: Expr) -> Expr:
-    """Like `load_nibbles`, but into int16 lanes."""
-    return _call(HALVES, "load_narrow_nibbles", T.address_of(first), count)
+def load_nibble_pair(first: Expr, count: Expr) -> Expr:
+    """Load `count` 4-bit codes, low nibble first, into int8 lanes."""
+    return _call(OCTETS, "load_nibble_pair", T.address_of(first), count)
+
+
+def load_unordered(first: Expr) -> Expr:
+    """Fill the int8 lanes with bytes, in an order that only suits a test of them all."""
+    return _call(OCTETS, "load_unordered", T.address_of(first))
 
 
 def store(first: Expr, value: Expr, count: Expr, stream: Expr = 0) -> Expr:
@@ -142,13 +155,21 @@ def store_mostly_exact(first: Expr, value: Expr, count: Expr, stream: Expr = 0) 
 
 
 def store_nibbles(first: Expr, value: Expr, count: Expr, stream: Expr = 0) -> Expr:
-    """Store an even `count` of 4-bit codes from int16 lanes that hold nothing else, low nibble first."""
+    """Store an even `count` of 4-bit codes from int16 or int8 lanes that hold nothing else, low nibble first."""
     return _call("int32", "store_nibbles", T.address_of(first), value, count, stream)
 
 
 def copy(target: Expr, source: Expr, count: Expr, stream: Expr = 0) -> Expr:
     """Copy the bits of `count` elements."""
     return _call("int32", "copy", T.address_of(target), T.address_of(source), count, stream)
+
+
+def copy_run(target: Expr, source: Expr, count: Expr, stream: Expr) -> Expr:
+    """Copy any number of elements. A kernel that writes several rows by turns stages `RUN` of each for this.
+
+    A vector may be half a cache line, and streaming into many unfinished lines at once can be several times slower.
+    """
+    return _call("int32", "copy_run", T.address_of(target), T.address_of(source), count, stream)
 
 
 def load_byte(word: Expr, index: Expr) -> Expr:
@@ -171,13 +192,16 @@ def store_bytes(word: Expr, index: Expr, value: Expr, count: Expr) -> Expr:
     return _call("int32", "store_bytes", T.address_of(word), index, value, count)
 
 
-def prefetch(first: Expr) -> Expr:
-    """Start to fetch one vector's elements. The index may lie outside the tensor."""
-    return _call("int32", "prefetch", T.address_of(first))
+def prefetch(first: Expr, count: int = 0) -> Expr:
+    """Start to fetch `count` elements, or else one vector's. The index may lie outside the tensor."""
+    return _call("int32", "prefetch", T.address_of(first), count or lanes())
 
 
 def lookup(table: Expr, index: Expr) -> Expr:
-    """Return in each lane entry `index & 15` of sixteen int32 values, or entry `index & 7` of eight int16 ones."""
+    """Return in each lane entry `index & 15` of sixteen int32 values, or entry `index & 7` of eight int16 ones.
+
+    With sixteen int8 values it is entry `index & 15` too, but zero for a negative index.
+    """
     return _call(index.dtype, "lookup", T.address_of(table), index)
 
 
@@ -207,7 +231,7 @@ def splat(value: Expr) -> Expr:
         return from_bits(splat(float_bits(value)))
     if isinstance(value, int):
         value = T.int32(value)
-    if value.dtype in (FLOATS, INTS, HALVES):
+    if value.dtype in (FLOATS, INTS, HALVES, OCTETS):
         return value
     return _call(FLOATS, "Floats", value) if value.dtype == "float32" else _call(INTS, "Ints", T.cast(value, "int32"))
 
@@ -215,6 +239,21 @@ def splat(value: Expr) -> Expr:
 def halves(value: Expr) -> Expr:
     """Repeat the low 16 bits of a scalar in every lane of an int16 vector."""
     return _call(HALVES, "Halves", value)
+
+
+def octets(value: Expr) -> Expr:
+    """Repeat the low 8 bits of a scalar in every int8 lane."""
+    return _call(OCTETS, "Octets", value)
+
+
+def pack(first: Expr, second: Expr) -> Expr:
+    """Return a pair of int16 vectors in int8 lanes, saturating."""
+    return _call(OCTETS, "pack", first, second)
+
+
+def unpack(low: Expr, high: Expr) -> list[Expr]:
+    """Return the pair of int16 vectors that have these low and high bytes."""
+    return [_call(HALVES, "unpack", low, high, is_second) for is_second in (0, 1)]
 
 
 def low_halves(value: Expr) -> Expr:
@@ -305,6 +344,11 @@ def total(value: Expr) -> Expr:
 def has_bits(value: Expr, mask: int = -1) -> Expr:
     """Tell whether any int32 lane has one of these bits set."""
     return _call("int32", "has_bits", value, mask) != 0
+
+
+def has_negative(value: Expr) -> Expr:
+    """Tell whether any int8 lane is negative, which should be rare."""
+    return _call("int32", "has_negative", value) != 0
 
 
 def libm(function: str, *arguments: Expr) -> Expr:

@@ -1,7 +1,8 @@
-"""Repeating a small call without its Python.
+"""Repeating a call without its Python.
 
-At a few tokens, checking arguments and choosing a kernel take many times as long as the kernel. Both depend on metadata
-alone, so a call's launches are recorded, and a later call with the same metadata repeats them on its own tensors.
+At a few tokens, checking arguments and choosing a kernel take many times as long as the kernel. After a large call they
+run from cold caches, and take a tenth of a millisecond. Both depend on metadata alone, so a call's launches are
+recorded, and a later call with the same metadata repeats them on its own tensors.
 
 This holds launchers to one rule: they write the call's tensors only through kernels, or from scratch tensors that a
 kernel was given. A call that gives a kernel any tensor but its arguments and results is never repeated.
@@ -9,6 +10,7 @@ kernel was given. A call that gives a kernel any tensor but its arguments and re
 
 import threading
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -37,16 +39,13 @@ recording = _Recording()
 
 
 class _Plan(NamedTuple):
-    results: list[tuple[torch.Size, tuple[int, ...], torch.dtype] | None]
+    allocators: list[Callable[[], Tensor] | None]
     is_tuple: bool
     launches: list[tuple[Launch, list[tuple[int, int]]]]
     """Each with the place of a pointer, and which tensor it takes, counting arguments and then results."""
 
     def run(self, tensors: list[Any]) -> Any:
-        results = [
-            result and torch.empty_strided(result[0], result[1], dtype=result[2], device=tensors[0].device)
-            for result in self.results
-        ]
+        results = [allocate and allocate() for allocate in self.allocators]
         tensors += results
         for (entry, pack, recorded, _), sources in self.launches:
             values = recorded.copy()
@@ -71,7 +70,9 @@ class Replayer:
         for position in self._tensors:
             tensors.append(tensor := arguments[position])
             if tensor is not None:
-                metadata[position] = tensor.dtype, tensor.shape, tensor.stride(), tensor.is_cpu
+                # A streaming store needs whole cache lines.
+                is_aligned = tensor.is_cpu and tensor.data_ptr() % 64 == 0
+                metadata[position] = tensor.dtype, tensor.shape, tensor.stride(), tensor.is_cpu, is_aligned
         for position in self._lists:
             metadata[position] = None if arguments[position] is None else tuple(arguments[position])
         key = tuple(metadata)
@@ -95,13 +96,18 @@ def _plan(arguments: list[Tensor | None], returned: Any, launches: list[Launch])
     results = returned if isinstance(returned, tuple) else (returned,)
     tensors = {index: tensor for index, tensor in enumerate((*arguments, *results)) if tensor is not None}
     sources = {tensor.data_ptr(): index for index, tensor in tensors.items()}
-    # Larger calls gain nothing, and their launches depend on addresses too.
-    is_small = all(tensor.nbytes < memory.SMALLEST_POOLED for tensor in tensors.values())
     is_known = all(launch.values[place] in sources for launch in launches for place in launch.pointers)
-    if not (is_small and is_known and len(sources) == len(tensors)) or config.should_print_kernel_source():
+    if not (is_known and len(sources) == len(tensors)) or config.should_print_kernel_source():
         return None
     return _Plan(
-        [None if result is None else (result.shape, result.stride(), result.dtype) for result in results],
+        [None if result is None else _allocator(result) for result in results],
         isinstance(returned, tuple),
         [(launch, [(place, sources[launch.values[place]]) for place in launch.pointers]) for launch in launches],
     )
+
+
+def _allocator(result: Tensor) -> Callable[[], Tensor]:
+    shape, strides, dtype = result.shape, result.stride(), result.dtype
+    if result.nbytes >= memory.SMALLEST_POOLED and result.is_contiguous():
+        return partial(memory.empty, shape, dtype)
+    return partial(torch.empty_strided, shape, strides, dtype=dtype, device=result.device)

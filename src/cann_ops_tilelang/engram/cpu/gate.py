@@ -92,6 +92,7 @@ def gate_backward(dtype: torch.dtype, streams: int, residual: bool) -> V.PrimFun
         with T.Kernel(1):
             grad_gate = T.alloc_local((streams,), V.FLOATS)
             grad_v = T.alloc_local((1,), V.FLOATS)
+            staged = T.alloc_local((V.RUN,), element)
             length = T.cast(hidden, "float32")
             for d, count in V.vectors(streams * hidden):
                 V.store(grad_w[task, 0, d], V.splat(0.0), count)
@@ -118,18 +119,23 @@ def gate_backward(dtype: torch.dtype, streams: int, residual: bool) -> V.PrimFun
                     grad_dot = T.if_then_else(size * norm < clamp_value, 0.0, V.total(grad_gate[h]) * slope)
                     through_rx = -p * rx * rx / length
                     through_rk = -p * rk * rk / length
-                    for d, count in V.vectors(hidden):
-                        V.prefetch(grad_out[t + 1, h, d])
-                        V.prefetch(hidden_states[t, h + 1, d])
-                        V.prefetch(kv[t, T.if_then_else(h + 1 < streams, h + 1, 2 * streams + 1), d])
-                        x = V.load(hidden_states[t, h, d], count)
-                        k = V.load(kv[t, h, d], count)
-                        w = V.load(weight_fused[h, d], count)
-                        direct = V.load(grad_out[t, h, d], count) if residual else V.splat(0.0)
-                        grad_x = V.fma(grad_dot, V.fma(through_rx, x, w * k), direct)
-                        grad_k = V.splat(grad_dot) * V.fma(through_rk, k, w * x)
-                        V.store(grad_hidden_states[t, h, d], grad_x, count, stream)
-                        V.store(grad_kv[t, h, d], grad_k, count, stream)
-                        V.store(grad_w[task, h, d], V.fma(grad_dot, x * k, V.load(grad_w[task, h, d], count)), count)
+                    for start, run in V.pieces(hidden, V.RUN):
+                        for offset, count in V.vectors(run):
+                            d = start + offset
+                            V.prefetch(grad_out[t + 1, h, d])
+                            V.prefetch(hidden_states[t, h + 1, d])
+                            V.prefetch(kv[t, T.if_then_else(h + 1 < streams, h + 1, 2 * streams + 1), d])
+                            x = V.load(hidden_states[t, h, d], count)
+                            k = V.load(kv[t, h, d], count)
+                            w = V.load(weight_fused[h, d], count)
+                            direct = V.load(grad_out[t, h, d], count) if residual else V.splat(0.0)
+                            grad_x = V.fma(grad_dot, V.fma(through_rx, x, w * k), direct)
+                            grad_k = V.splat(grad_dot) * V.fma(through_rk, k, w * x)
+                            V.store(grad_hidden_states[t, h, d], grad_x, count, stream)
+                            V.store(staged[offset], grad_k, V.lanes())
+                            V.store(
+                                grad_w[task, h, d], V.fma(grad_dot, x * k, V.load(grad_w[task, h, d], count)), count
+                            )
+                        V.copy_run(grad_kv[t, h, start], staged[0], run, stream)
 
     return gate_backward

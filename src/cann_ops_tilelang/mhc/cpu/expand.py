@@ -17,10 +17,10 @@ def expand_forward(dtype: torch.dtype, streams: int) -> V.PrimFunc:
         stream: T.int64,
     ) -> None:
         with T.Kernel(1):
-            for d, count in V.vectors(hidden):
-                V.prefetch(x[t + 1, d])
+            for d, count in V.spans(hidden, V.RUN):
+                V.prefetch(x[t + 1, d], V.RUN)
                 for m in T.unroll(streams):
-                    V.copy(output[t, m, d], x[t, d], count, stream)
+                    V.copy_run(output[t, m, d], x[t, d], count, stream)
 
     return expand_forward
 

@@ -103,15 +103,18 @@ def post_forward(dtype: torch.dtype, streams: int) -> V.PrimFunc:
         stream: T.int64,
     ) -> None:
         with T.Kernel(1):
-            rows = T.alloc_local((streams,), V.FLOATS)
-            for d, count in V.vectors(hidden):
-                V.prefetch(x[t + 1, d])
-                layer_output = V.load(x[t, d], count)
-                for i in T.unroll(streams):
-                    V.prefetch(residual[t + 1, i, d])
-                    rows[i] = V.load(residual[t, i, d], count)
-                for j in T.unroll(streams):
-                    V.store(out[t, j, d], _next_stream(post, comb, t, j, layer_output, rows), count, stream)
+            rows, staged = T.alloc_local((streams,), V.FLOATS), T.alloc_local((streams, V.RUN), element)
+            for start, length in V.pieces(hidden, V.RUN):
+                for d, count in V.vectors(length):
+                    V.prefetch(x[t + 1, start + d])
+                    layer_output = V.load(x[t, start + d], count)
+                    for i in T.unroll(streams):
+                        V.prefetch(residual[t + 1, i, start + d])
+                        rows[i] = V.load(residual[t, i, start + d], count)
+                    for j in T.unroll(streams):
+                        V.store(staged[j, d], _next_stream(post, comb, t, j, layer_output, rows), V.lanes())
+                for j in T.serial(streams):
+                    V.copy_run(out[t, j, start], staged[j, 0], length, stream)
 
     return post_forward
 
@@ -173,7 +176,7 @@ def post_backward(dtype: torch.dtype, streams: int) -> V.PrimFunc:
 def recompute(dtype: torch.dtype, streams: int) -> V.PrimFunc:
     """A row of `addresses` has one layer's tensors, in the order of the operator's lists."""
     tokens, hidden = V.sizes("tokens", "hidden")
-    element, columns = V.storage(dtype), _RECOMPUTED_COLUMNS // streams * 4 // V.lanes() * V.lanes() or V.lanes()
+    element, columns = V.storage(dtype), _RECOMPUTED_COLUMNS // streams * 4 // V.RUN * V.RUN or V.RUN
 
     @T.macro
     def layer(
@@ -194,16 +197,20 @@ def recompute(dtype: torch.dtype, streams: int) -> V.PrimFunc:
             comb = T.make_tensor(addresses[index, 3], (tokens, streams, streams), "float32")
             residual = T.make_tensor(addresses[index, 5], (tokens, streams, hidden), element)
         rows = T.alloc_local((streams,), V.FLOATS)
-        for d, count in V.vectors(length):
-            for m in T.unroll(streams):
-                rows[m] = V.load(held[m, d], count)
-            V.store(layer_input[t, start + d], _collapse(pre, t, rows), count, stream)
+        for first, run in V.pieces(length, V.RUN):
+            for offset, count in V.vectors(run):
+                d = first + offset
+                for m in T.unroll(streams):
+                    rows[m] = V.load(held[m, d], count)
+                V.store(layer_input[t, start + d], _collapse(pre, t, rows), count, stream)
+                if has_output:
+                    V.prefetch(x[t, start + d + length])
+                    layer_output = V.load(x[t, start + d], count)
+                    for j in T.unroll(streams):
+                        V.store(held[j, d], _next_stream(post, comb, t, j, layer_output, rows), count)
             if has_output:
-                V.prefetch(x[t, start + d + length])
-                layer_output = V.load(x[t, start + d], count)
-                for j in T.unroll(streams):
-                    V.store(held[j, d], _next_stream(post, comb, t, j, layer_output, rows), count)
-                    V.copy(residual[t, j, start + d], held[j, d], count, stream)
+                for j in T.serial(streams):
+                    V.copy_run(residual[t, j, start + first], held[j, first], run, stream)
 
     @T.prim_func
     def recompute(
@@ -216,9 +223,7 @@ def recompute(dtype: torch.dtype, streams: int) -> V.PrimFunc:
     ) -> None:
         with T.Kernel(1):
             held = T.alloc_local((streams, columns), element)
-            for chunk in T.serial(V.ceil_div(hidden, columns)):
-                start = V.keep(chunk * columns)
-                length = V.keep(T.min(hidden - start, columns))
+            for start, length in V.pieces(hidden, columns):
                 for d, count in V.vectors(length):
                     for m in T.unroll(streams):
                         V.prefetch(initial[t + 1, m, start + d])

@@ -8,12 +8,22 @@ import torch
 from torch import Tensor
 
 from cann_ops_tilelang.backends import cpu
-from cann_ops_tilelang.quant.cpu.variants import TILE_BLOCKS, TILE_COLUMNS, TILE_ELEMENTS, WHOLE_ROW, Cast, Encoding
+from cann_ops_tilelang.quant.cpu.variants import (
+    REORDERED_ROWS,
+    TILE_BLOCKS,
+    TILE_COLUMNS,
+    TILE_ELEMENTS,
+    WHOLE_ROW,
+    Cast,
+    Encoding,
+)
 from cann_ops_tilelang.quant.formats import Format, Recipe
 from cann_ops_tilelang.quant.types import Quantized
 from cann_ops_tilelang.runtime import Call
 
-_QUANTIZE, _DEQUANTIZE, _LOSSLESS = (f"{__name__}.{module}" for module in ("quantizing", "dequantizing", "lossless"))
+_QUANTIZE, _DEQUANTIZE, _LOSSLESS, _REORDER = (
+    f"{__name__}.{module}" for module in ("quantizing", "dequantizing", "lossless", "reordering")
+)
 
 # A task's own overhead stops mattering at about this size.
 _TASK_ELEMENTS = 1 << 14
@@ -51,7 +61,8 @@ def dequantize(call: Call, source: Quantized, result: Tensor) -> None:
 def _dequantize(source: Quantized, result: Tensor) -> None:
     rows, columns = result.shape
     data, sf, encoding = _readable(source)
-    task_rows = -(-_TASK_ELEMENTS // columns)
+    # The rows of a task share the work on their scales.
+    task_rows = max(-(-_TASK_ELEMENTS // columns), min(source.block[0], 32))
     stream = cpu.should_stream(result, columns * result.itemsize)
     kernel = cpu.kernel(_DEQUANTIZE, "dequantize", encoding, result.dtype)
     sizes = source.period, min(source.block[0], rows), task_rows
@@ -137,17 +148,28 @@ def _readable(source: Quantized) -> tuple[Tensor, Tensor, Encoding]:
 
 
 def _readable_scales(sf: Tensor, block: tuple[int, int]) -> Tensor:
-    return _with_adjacent_columns(sf) if block[1] == 1 or sf.numel() >= _FEWEST_REORDERED else sf
+    if _has_adjacent_columns(sf) or (block[1] != 1 and sf.numel() < _FEWEST_REORDERED):
+        return sf
+    _reorder(sf, row_major := cpu.empty(sf.shape, sf.dtype))
+    return row_major
 
 
 @contextmanager
 def _writable_scales(sf: Tensor) -> Iterator[Tensor]:
-    if sf.stride(1) == 1 or sf.numel() < _FEWEST_REORDERED:
+    if _has_adjacent_columns(sf) or sf.numel() < _FEWEST_REORDERED:
         yield sf
     else:
-        yield (row_major := sf.new_empty(sf.shape))
-        sf.copy_(row_major)
+        yield (row_major := cpu.empty(sf.shape, sf.dtype))
+        _reorder(row_major, sf)
+
+
+def _reorder(source: Tensor, target: Tensor) -> None:
+    cpu.kernel(_REORDER, "reorder", source.dtype)(-(-len(source) // REORDERED_ROWS), 2 * source.nbytes, source, target)
+
+
+def _has_adjacent_columns(matrix: Tensor) -> bool:
+    return matrix.stride(1) == 1 or matrix.shape[1] == 1
 
 
 def _with_adjacent_columns(matrix: Tensor) -> Tensor:
-    return matrix if matrix.stride(1) == 1 or matrix.shape[1] == 1 else matrix.contiguous()
+    return matrix if _has_adjacent_columns(matrix) else matrix.contiguous()

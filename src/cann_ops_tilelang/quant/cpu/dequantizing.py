@@ -27,11 +27,9 @@ def dequantize(encoding: Encoding, dtype: torch.dtype) -> V.PrimFunc:
         stream: T.int64,
     ) -> None:
         with T.Kernel(1):
-            source = decoding.reader(encoding, data, sf)
-            blocks_per_batch = V.keep(scales.padded(encoding, V.ceil_div(period, block_rows)))
-            for row in T.serial(task * task_rows, T.min((task + 1) * task_rows, rows)):
-                i = V.keep(V.div(row, period) * blocks_per_batch + V.div(V.mod(row, period), block_rows))
-                decoding.decode_row(source, row, i, 0, columns, partial(_write, source, result, stream))
+            source = decoding.reader(encoding, data, sf, block_rows, period)
+            top, bottom = V.keep(task * task_rows), V.keep(T.min((task + 1) * task_rows, rows))
+            decoding.decode(source, top, bottom, 0, columns, partial(_write, source, result, stream), True)
 
     return dequantize
 
@@ -47,5 +45,9 @@ def _write(
     count: V.Expr,
 ) -> None:
     V.prefetch(source.at(row, column + _PREFETCH_COLUMNS))
-    # Under a power of two, which most scales are, a product has no more bits than its code.
-    V.store_mostly_exact(result[row, column], values, count, stream)
+    if values.dtype == V.FLOATS:
+        V.store_mostly_exact(result[row, column], values, count, stream)
+    elif result.dtype == V.storage(torch.bfloat16):
+        V.store(result[row, column], values, count, stream)
+    else:
+        V.store(result[row, column], V.from_bits(V.as_high_halves(values)), count, stream)

@@ -11,13 +11,14 @@ _SIGN = -(2**31)
 
 
 @T.macro
-def encode(x: V.Expr, multiplier: V.Expr, element: Format, rounding: Rounding, position: V.Expr) -> V.Expr:
-    """Return the codes of `x * multiplier`. `position` is the first element's index in the whole matrix."""
-    product = x * multiplier
-    if rounding in ("rint", "round"):
-        codes = _codes(product, element, rounding)
-    else:
-        magnitude = _saturated_magnitude(product, element)
+def cut_product(x: V.Expr, multiplier: V.Expr, element: Format, rounding: Rounding, position: V.Expr) -> V.Expr:
+    """Return bf16 bits whose nearest codes are those of `x * multiplier`.
+
+    `position` is the first element's index in the whole matrix.
+    """
+    value = x * multiplier
+    if rounding not in ("rint", "round"):
+        magnitude = _saturated_magnitude(value, element)
         nearest, step = _nearest_magnitude(magnitude, element)
         below = V.if_less(magnitude, nearest, nearest - step, nearest)
         if rounding == "floor":
@@ -26,13 +27,15 @@ def encode(x: V.Expr, multiplier: V.Expr, element: Format, rounding: Rounding, p
             chosen = V.if_less(V.bits(x), 0, V.if_less(below, positive, below + step, below), below)
         else:
             chosen = V.if_less(_uniform(position) * step, magnitude - below, below + step, below)
-        codes = _codes(_with_sign(chosen, product), element, "rint")
-    return codes
+        value = _with_sign(chosen, value)
+    # With the last bit set if anything was lost, a value stays on its side of every tie.
+    top = V.high_halves(V.bits(value))
+    return V.if_equal(V.low_halves(V.bits(value)), V.halves(0), top, top | V.halves(1))
 
 
 @T.macro
 def round_to_format(product: V.Expr, element: Format) -> V.Expr:
-    """Return the values of the codes that `encode` gives with `"rint"`, but NaN for NaN."""
+    """Return the values of the codes that `"rint"` gives, but NaN for NaN."""
     return _with_sign(_nearest_magnitude(_saturated_magnitude(product, element), element)[0], product)
 
 
@@ -43,9 +46,10 @@ def bfloat_offset(multiplier: V.Expr, element: Format) -> V.Expr:
 
 @T.macro
 def encode_bfloats(x: V.Expr, offset: V.Expr, element: Format, rounding: Rounding, may_be_nan: bool) -> V.Expr:
-    """Return the codes of bf16 bits times a power of two, at half the cost of `encode`: all lanes are 16 bits wide.
+    """Return the nearest codes of bf16 bits times a power of two, saturating. Only `"rint"` takes ties to even.
 
-    The power must be from 2^-95 to 2^95, so that subnormal values give zero and infinite ones saturate.
+    The power must be from 2^-95 to 2^95, so that subnormal values give zero and infinite ones saturate. NaN, which
+    marks a non-finite block, gives code 0.
     """
     size = x & V.halves(0x7FFF)
     # The product as a bf16 with the format's bias, so that its exponent field is 0 or less where the code is subnormal.
@@ -63,15 +67,6 @@ def encode_bfloats(x: V.Expr, offset: V.Expr, element: Format, rounding: Roundin
         rounded = exact + (sign | V.halves(0x80))
     code = V.shift_right_unsigned(rounded, 8)
     return V.if_less(V.halves(EXPONENT >> 16), size, V.halves(0), code) if may_be_nan else code
-
-
-@T.macro
-def _codes(value: V.Expr, element: Format, rounding: Rounding) -> V.Expr:
-    """Round to nearest and saturate. NaN, which marks a non-finite block, gives code 0."""
-    # Cut to bf16, with the last bit set if anything was lost, a value stays on its side of every tie.
-    top = V.high_halves(V.bits(value))
-    cut = V.if_equal(V.low_halves(V.bits(value)), V.halves(0), top, top | V.halves(1))
-    return encode_bfloats(cut, V.halves(bfloat_offset(V.float_bits(1.0), element)), element, rounding, True)
 
 
 @T.macro
@@ -125,9 +120,9 @@ def nibble_values(element: Format) -> list[float]:
 
 
 @T.macro
-def alloc_table(entries: list[int]) -> V.Buffer:
-    """Return a buffer for `V.lookup`: sixteen int32 values, or eight int16 ones."""
-    table = T.alloc_local((len(entries),), "int32" if len(entries) == 16 else "int16")
+def alloc_table(entries: list[int], dtype: str) -> V.Buffer:
+    """Return a buffer for `V.lookup`."""
+    table = T.alloc_local((len(entries),), dtype)
     for index, entry in enumerate(entries):
-        table[index] = entry
+        table[index] = (entry ^ 0x80) - 0x80 if dtype == "int8" else entry
     return table

@@ -1,6 +1,5 @@
 """The kernel of `per_block_cast_lossless`. A task is one row of output blocks, up to `TILE_BLOCKS` of them."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import tilelang.cpu.language as T
@@ -40,8 +39,9 @@ def widen_losslessly(source: Encoding, target: Encoding) -> V.PrimFunc:
     """Where a value would change, `fault` receives its row and column as one index into the matrix."""
     rows, columns = V.sizes("rows", "columns")
     ratio = target.width // source.width
-    magnitudes = torch.tensor(elements.lowest_values(E2M1), device="cpu")
-    e4m3_codes = magnitudes.to(E4M3.float_dtype).view(torch.uint8).tolist()
+    e4m3_codes = (
+        torch.tensor(elements.nibble_values(E2M1), device="cpu").to(E4M3.float_dtype).view(torch.uint8).tolist()
+    )
 
     @T.prim_func
     def widen_losslessly(
@@ -67,7 +67,7 @@ def widen_losslessly(source: Encoding, target: Encoding) -> V.PrimFunc:
             out_scales = T.alloc_local((TILE_BLOCKS,), "int32")
             for j in T.serial(across):
                 out_scales[j] = _HEADROOM << 23
-            for start, count in _pieces(x_across):
+            for start, count in V.pieces(x_across, _PIECE_BLOCKS):
                 peaks = _highest_scales(given, _Piece(top, bottom, first * ratio + start, count))
                 for k in T.serial(count):
                     j = V.keep(V.div(start + k, ratio))
@@ -77,19 +77,13 @@ def widen_losslessly(source: Encoding, target: Encoding) -> V.PrimFunc:
             is_last = bottom == rows if target.width == 1 else first + across == blocks
             scales.write_run(sf, target, i, first, across, out_scales, 0, is_last)
 
-            table, above = elements.alloc_table(e4m3_codes), T.alloc_local((_PIECE_BLOCKS,), "int32")
-            for start, count in _pieces(x_across):
+            table, above = elements.alloc_table(e4m3_codes, "int8"), T.alloc_local((_PIECE_BLOCKS,), "int32")
+            for start, count in V.pieces(x_across, _PIECE_BLOCKS):
                 for k in T.serial(count):
                     above[k] = out_scales[V.keep(V.div(start + k, ratio))]
                 _widen(given, _Piece(top, bottom, first * ratio + start, count), above, table, data, fault, stream)
 
     return widen_losslessly
-
-
-def _pieces(blocks: V.Expr) -> Iterator[tuple[V.Expr, V.Expr]]:
-    """Loop over input blocks as `(start, count)`, as many at a time as the buffers hold."""
-    for piece in V.loop(V.ceil_div(blocks, _PIECE_BLOCKS)):
-        yield piece * _PIECE_BLOCKS, V.keep(T.min(_PIECE_BLOCKS, blocks - piece * _PIECE_BLOCKS))
 
 
 def _block_rows(given: _Input, piece: _Piece) -> V.Expr:
@@ -113,10 +107,11 @@ def _highest_scales(given: _Input, piece: _Piece) -> V.Buffer:
 def _widen(
     given: _Input, piece: _Piece, above: V.Buffer, table: V.Buffer, data: V.Buffer, fault: V.Buffer, stream: V.Expr
 ) -> None:
-    """`above` has the output scale over each column of input blocks, and `table` the e4m3 code of each magnitude."""
+    """`above` has the output scale over each column of input blocks, and `table` the e4m3 code of each nibble."""
     width, lanes = given.encoding.width, V.lanes()
     left = V.keep(piece.first * width)
-    shifts, doubts = T.alloc_local((_PIECE_BLOCKS,), "int32"), T.alloc_local((1,), V.INTS)
+    shifts = T.alloc_local((_PIECE_BLOCKS + 1,), "int32")  # the last pair may reach past the piece
+    doubts = T.alloc_local((1,), V.INTS)
     for x_i in _block_rows(given, piece):
         scales.read_run(given.sf, given.encoding, x_i, piece.first, piece.count, shifts)
         doubts[0] = V.splat(0)
@@ -130,14 +125,16 @@ def _widen(
                 _inspect(given, x_i, V.keep(piece.first + k), above[k], fault)
 
         for row in T.serial(V.keep(x_i * given.block_rows), V.keep(T.min((x_i + 1) * given.block_rows, piece.bottom))):
-            for offset, count in V.vectors(V.keep(T.min(piece.count * width, given.columns - left))):
+            for offset, count in V.spans(V.keep(T.min(piece.count * width, given.columns - left)), 2 * lanes):
                 V.prefetch(given.data[row, V.div(left + offset + _PREFETCH_COLUMNS, 2)])
-                nibbles = V.load_narrow_nibbles(given.data[row, V.div(left + offset, 2)], count)
-                shift = scales.spread_halves(shifts, 0, width, offset, piece.count)
-                unscaled = V.lookup(table[0], nibbles)
-                magnitude = V.if_equal(unscaled, V.halves(0), unscaled, unscaled + shift)
-                sign = (nibbles << V.halves(4)) & V.halves(0x80)
-                V.store(data[row, left + offset], magnitude | sign, count, stream)
+                nibbles = V.load_nibble_pair(given.data[row, V.div(left + offset, 2)], count)
+                if width % (2 * lanes) == 0:
+                    shift = V.octets(shifts[V.div(offset, width)])
+                else:
+                    shift = V.pack(*scales.spread_pair(shifts, 0, width, offset, piece.count))
+                unscaled, zero = V.lookup(table[0], nibbles), V.octets(0)
+                codes = unscaled + V.if_equal(unscaled + unscaled, zero, zero, shift)
+                V.store(data[row, left + offset], codes, count, stream)
 
 
 def _doubt(scale: V.Expr, out_scale: V.Expr) -> V.Expr:

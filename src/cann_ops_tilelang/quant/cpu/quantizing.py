@@ -12,8 +12,9 @@ import tilelang.cpu.language as T
 import torch
 
 from cann_ops_tilelang.backends.cpu import dialect as V
-from cann_ops_tilelang.quant.cpu import decoding, elements, matrix, scales
+from cann_ops_tilelang.quant.cpu import decoding, elements, matrix, pairs, scales
 from cann_ops_tilelang.quant.cpu.variants import TILE_BLOCKS, TILE_COLUMNS, TILE_ELEMENTS, WHOLE_ROW, Cast, Encoding
+from cann_ops_tilelang.quant.formats import Format, Rounding
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,21 @@ class _Factors:
     multiplier: Callable[[V.Expr, V.Expr], V.Expr]
     offset: Callable[[V.Expr, V.Expr], V.Expr]
     """In place of the multiplier, where the tile is encoded in 16-bit lanes."""
+    offsets: Callable[[V.Expr, V.Expr], pairs.Pair]
+    """The same for a pair."""
+
+
+@dataclass(frozen=True)
+class _Line:
+    """One row of a tile, which is in its `i`th row of blocks."""
+
+    cast: Cast
+    operands: _Operands
+    tile: _Tile
+    factors: _Factors
+    table: V.Buffer | None
+    i: V.Expr
+    row: V.Expr
 
 
 def quantize(cast: Cast) -> V.PrimFunc:
@@ -84,9 +100,9 @@ def quantize(cast: Cast) -> V.PrimFunc:
                 at = _elements_of(x)
                 _quantize(cast, _Operands(cast.source, at, at, data, sf, columns, bound, stream), tile)
             else:
-                source = decoding.reader(encoding, x, x_sf)
+                source = decoding.reader(encoding, x, x_sf, x_block_rows, x.shape[0])
                 operands = _Operands(torch.float32, source.at, source.at, data, sf, columns, bound, stream)
-                _requantize(cast, source, x_block_rows, operands, tile)
+                _requantize(cast, source, operands, tile)
 
     return quantize
 
@@ -96,17 +112,17 @@ def _quantize(cast: Cast, operands: _Operands, tile: _Tile) -> None:
 
 
 @T.macro
-def _requantize(cast: Cast, source: decoding.Reader, x_block_rows: V.Expr, operands: _Operands, tile: _Tile) -> None:
+def _requantize(cast: Cast, source: decoding.Reader, operands: _Operands, tile: _Tile) -> None:
     """Under scales that are powers of two the values fit bf16, whose encoder is the faster. Otherwise start again."""
     is_done = False
     if cast.may_stay_narrow(torch.bfloat16):
         narrow = replace(operands, dtype=torch.bfloat16, value=_alloc_tile(tile, torch.bfloat16))
-        is_done = _decode_tile(source, x_block_rows, narrow, tile)
+        is_done = _decode_tile(source, narrow, tile)
         if is_done:
             _quantize(cast, narrow, tile)
     if not is_done:
         wide = replace(operands, value=_alloc_tile(tile, torch.float32))
-        _decode_tile(source, x_block_rows, wide, tile)
+        _decode_tile(source, wide, tile)
         _quantize(cast, wide, tile)
 
 
@@ -116,20 +132,18 @@ def _alloc_tile(tile: _Tile, dtype: torch.dtype) -> Callable[[V.Expr, V.Expr], V
 
 
 @T.macro
-def _decode_tile(source: decoding.Reader, x_block_rows: V.Expr, operands: _Operands, tile: _Tile) -> V.Expr:
-    """Fill `operands.value`, and tell whether that was exact. It stops at a row that is not."""
+def _decode_tile(source: decoding.Reader, operands: _Operands, tile: _Tile) -> V.Expr:
+    """Fill `operands.value`, and tell whether that was exact."""
     lost = T.alloc_local((1,), V.INTS)
     lost[0] = V.splat(0)
-    for row in T.serial(tile.top, tile.top + tile.rows):
-        if not V.has_bits(lost[0], 0xFFFF):
-            i, right = V.keep(V.div(row, x_block_rows)), tile.left + tile.columns
-            decoding.decode_row(source, row, i, tile.left, right, partial(_hold, operands, lost))
+    corners = tile.top, tile.top + tile.rows, tile.left, tile.left + tile.columns
+    decoding.decode(source, *corners, partial(_hold, operands, lost), operands.dtype == torch.bfloat16)
     return V.keep(T.cast(V.has_bits(lost[0], 0xFFFF), "int32")) == 0
 
 
 @T.macro
 def _hold(operands: _Operands, lost: V.Buffer, row: V.Expr, column: V.Expr, values: V.Expr, count: V.Expr) -> None:
-    if operands.dtype == torch.float32:
+    if operands.dtype == torch.float32 or values.dtype == V.HALVES:
         V.store(operands.value(row, column), values, count)
     else:
         lost[0] = lost[0] | V.bits(values)
@@ -219,6 +233,7 @@ def _quantize_blocks(cast: Cast, operands: _Operands, tile: _Tile) -> None:
             lambda i, offset: scales.spread(block_scales, i * across, target.width, offset, across),
             lambda i, offset: scales.spread(multipliers, i * across, target.width, offset, across),
             lambda i, offset: scales.spread_halves(multipliers, i * across, target.width, offset, across),
+            lambda i, offset: scales.spread_pair(multipliers, i * across, target.width, offset, across),
         )
         _write_elements(cast, operands, tile, down, factors, _narrow(cast, operands, multipliers, down * across))
 
@@ -284,6 +299,7 @@ def _quantize_columns(cast: Cast, operands: _Operands, tile: _Tile) -> None:
             lambda _, offset: V.load(block_scales[offset], lanes),
             lambda _, offset: wide[V.div(offset, lanes)],
             lambda _, offset: offsets[V.div(offset, lanes)],
+            lambda _, offset: [offsets[V.div(offset, lanes) + half] for half in (0, 1)],
         )
         _write_elements(cast, operands, tile, 1, factors, is_narrow)
 
@@ -293,13 +309,7 @@ def _narrow(cast: Cast, operands: _Operands, multipliers: V.Buffer, blocks: V.Ex
     """If all of a tile's multipliers suit `encode_bfloats`, replace them by its offsets, and say so."""
     is_narrow = False
     if cast.may_stay_narrow(operands.dtype):
-        odd = T.alloc_local((1,), V.INTS)
-        odd[0] = V.splat(0)
-        for block, count in V.vectors(blocks):
-            odd[0] = odd[0] | V.if_less(
-                V.lane_indices(), count, scales.oddness(V.load(multipliers[block], V.lanes())), 0
-            )
-        is_narrow = V.keep(T.cast(V.has_bits(odd[0]), "int32")) == 0
+        is_narrow = scales.are_moderate(multipliers, blocks)
         for vector in T.serial(T.if_then_else(is_narrow, V.ceil_div(blocks, V.lanes()), 0)):
             offset = elements.bfloat_offset(V.load(multipliers[vector * V.lanes()], V.lanes()), cast.target.format)
             V.store(multipliers[vector * V.lanes()], offset, V.lanes())
@@ -311,31 +321,68 @@ def _write_elements(
     cast: Cast, operands: _Operands, tile: _Tile, down: V.Expr, factors: _Factors, is_narrow: V.Expr
 ) -> None:
     """Read the tile again, and write its codes or its values."""
-    element = cast.target.format
+    table = pairs.alloc_encoding_table(cast.target.format)
+    may_pair = pairs.can_encode(cast.target.format)
     for i in T.serial(down):
         for row in _rows_of(tile, i):
-            if is_narrow:
+            line = _Line(cast, operands, tile, factors, table, i, row)
+            if cast.writes == "values":
                 for offset, count in V.vectors(tile.columns):
-                    _prefetch(operands, tile, row, tile.left + offset)
-                    x = V.load_bits(operands.value(row, tile.left + offset), count)
-                    codes = elements.encode_bfloats(
-                        x, factors.offset(i, offset), element, cast.rounding, cast.has_given_scales
-                    )
-                    matrix.store_codes(operands.data, element, row, tile.left + offset, codes, count, operands.stream)
+                    _round_trip(line, offset, count)
+            elif is_narrow:
+                pairs.sweep(tile.columns, may_pair, partial(_encode_pair, line, True), partial(_encode, line, True))
             else:
-                for offset, count in V.vectors(tile.columns):
-                    column = tile.left + offset
-                    _prefetch(operands, tile, row, column)
-                    x = V.load(operands.value(row, column), count)
-                    multiplier = V.from_bits(factors.multiplier(i, offset))
-                    if cast.writes == "codes":
-                        codes = elements.encode(x, multiplier, element, cast.rounding, row * operands.columns + column)
-                        matrix.store_codes(operands.data, element, row, column, codes, count, operands.stream)
-                    else:
-                        value = elements.round_to_format(x * multiplier, element) * V.from_bits(
-                            factors.scale(i, offset)
-                        )
-                        V.store_mostly_exact(operands.value(row, column), value, count)
+                # Where it is the rare case, it is not worth the time to compile.
+                is_usual = may_pair and not cast.may_stay_narrow(operands.dtype)
+                pairs.sweep(tile.columns, is_usual, partial(_encode_pair, line, False), partial(_encode, line, False))
+
+
+@T.macro
+def _round_trip(line: _Line, offset: V.Expr, count: V.Expr) -> None:
+    operands, row, column = line.operands, line.row, line.tile.left + offset
+    _prefetch(operands, line.tile, row, column)
+    product = V.load(operands.value(row, column), count) * V.from_bits(line.factors.multiplier(line.i, offset))
+    value = elements.round_to_format(product, line.cast.target.format) * V.from_bits(line.factors.scale(line.i, offset))
+    V.store_mostly_exact(operands.value(row, column), value, count)
+
+
+def _bfloats(line: _Line, is_narrow: bool, offset: V.Expr, count: V.Expr) -> V.Expr:
+    """Return the bf16 bits to encode: the values, or unless `is_narrow` their products with the multipliers."""
+    cast, operands, column = line.cast, line.operands, line.tile.left + offset
+    if is_narrow:
+        return V.keep(V.load_bits(operands.value(line.row, column), count))
+    x, multiplier = V.load(operands.value(line.row, column), count), line.factors.multiplier(line.i, offset)
+    position = line.row * operands.columns + column
+    return V.keep(elements.cut_product(x, V.from_bits(multiplier), cast.target.format, cast.rounding, position))
+
+
+def _how(cast: Cast, is_narrow: bool) -> tuple[Format, Rounding, bool]:
+    return cast.target.format, "round" if cast.rounding == "round" else "rint", cast.has_given_scales or not is_narrow
+
+
+def _unit(cast: Cast) -> V.Expr:
+    return V.halves(elements.bfloat_offset(V.float_bits(1.0), cast.target.format))
+
+
+@T.macro
+def _encode(line: _Line, is_narrow: bool, offset: V.Expr, count: V.Expr) -> None:
+    cast, operands, column = line.cast, line.operands, line.tile.left + offset
+    _prefetch(operands, line.tile, line.row, column)
+    power = line.factors.offset(line.i, offset) if is_narrow else _unit(cast)
+    codes = elements.encode_bfloats(_bfloats(line, is_narrow, offset, count), power, *_how(cast, is_narrow))
+    matrix.store_codes(operands.data, cast.target.format, line.row, column, codes, count, operands.stream)
+
+
+@T.macro
+def _encode_pair(line: _Line, is_narrow: bool, offset: V.Expr) -> V.Expr:
+    cast, operands, column, lanes = line.cast, line.operands, line.tile.left + offset, V.lanes()
+    _prefetch(operands, line.tile, line.row, column, 2 * lanes)
+    x = _bfloats(line, is_narrow, offset, lanes), _bfloats(line, is_narrow, offset + lanes, lanes)
+    powers = line.factors.offsets(line.i, offset) if is_narrow else [_unit(cast)] * 2
+    codes, is_doubtful = pairs.encode(x, powers, *_how(cast, is_narrow), line.table)
+    if not is_doubtful:
+        matrix.store_codes(operands.data, cast.target.format, line.row, column, codes, 2 * lanes, operands.stream)
+    return is_doubtful
 
 
 def _rows_of(tile: _Tile, i: V.Expr) -> V.Expr:
@@ -343,9 +390,9 @@ def _rows_of(tile: _Tile, i: V.Expr) -> V.Expr:
     return T.serial(tile.top + i * tile.block_rows, tile.top + T.min((i + 1) * tile.block_rows, tile.rows))
 
 
-def _prefetch(operands: _Operands, tile: _Tile, row: V.Expr, column: V.Expr) -> V.Expr:
+def _prefetch(operands: _Operands, tile: _Tile, row: V.Expr, column: V.Expr, count: int = 0) -> V.Expr:
     """Start to fetch a vector's counterpart in the next tile."""
-    return V.prefetch(operands.stored(row + tile.next_down, column + tile.next_right))
+    return V.prefetch(operands.stored(row + tile.next_down, column + tile.next_right), count)
 
 
 def _elements_of(x: V.Buffer) -> Callable[[V.Expr, V.Expr], V.Expr]:

@@ -57,6 +57,17 @@ def oddness(multiplier: V.Expr) -> V.Expr:
     return V.if_equal(multiplier, moderate, 0, 1)
 
 
+@T.macro
+def are_moderate(values: V.Buffer, count: V.Expr) -> V.Expr:
+    """Tell whether `oddness` is zero for the first `count` values. The buffer holds whole vectors."""
+    odd = T.alloc_local((1,), V.INTS)
+    odd[0] = V.splat(0)
+    for vector in T.serial(V.keep(V.ceil_div(count, V.lanes()))):
+        own = oddness(V.load(values[vector * V.lanes()], V.lanes()))
+        odd[0] = odd[0] | V.if_less(V.lane_indices(), count - vector * V.lanes(), own, 0)
+    return V.keep(T.cast(V.has_bits(odd[0]), "int32")) == 0
+
+
 def _round_up(bits: V.Expr) -> V.Expr:
     return (bits + 0x7FFFFF) & EXPONENT
 
@@ -168,6 +179,13 @@ def read_adjacent(sf: V.Buffer, encoding: Encoding, i: V.Expr, j: V.Expr, count:
         finite = V.maximum(power, _TWO_TO_MINUS_127) if encoding.mx else power
         scale = V.if_less(power, EXPONENT, finite, NAN)
     return scale
+
+
+def spread_pair(values: V.Buffer, start: V.Expr, width: int, column: V.Expr, blocks: V.Expr) -> list[V.Expr]:
+    """Return `spread_halves` for the pair of vectors at `column`."""
+    if width % (2 * V.lanes()) == 0:
+        return [V.keep(spread_halves(values, start, width, column, blocks))] * 2
+    return [spread_halves(values, start, width, column + k, blocks) for k in (0, V.lanes())]
 
 
 def spread_halves(values: V.Buffer, start: V.Expr, width: int, column: V.Expr, blocks: V.Expr) -> V.Expr:

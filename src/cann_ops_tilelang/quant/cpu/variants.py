@@ -18,6 +18,9 @@ TILE_ELEMENTS = 1 << 16
 TILE_COLUMNS = 2048
 """The most columns in a tile of blocks that are one column wide."""
 
+REORDERED_ROWS = 32
+"""The rows of scales in a task that changes their order."""
+
 
 class Encoding(NamedTuple):
     """How a quantized matrix is stored."""

@@ -62,10 +62,6 @@ TL_INLINE Ints load_nibbles(const uint8_t* address, int64_t count) {
   return {pairs, pairs >> 4};
 }
 
-TL_INLINE Halves load_narrow_nibbles(const uint8_t* address, int64_t count) {
-  const reg::Int pairs = load_nibbles(address, count).even;
-  return (reg::Halves)(pairs | pairs << 12);
-}
 // Bytes repeat their top bit in the bits above them.
 TL_INLINE Halves load_bits(const uint8_t* address, int64_t count) {
   return reg::widen_bytes(read<reg::Shorts>(address, count));
@@ -79,13 +75,16 @@ TL_INLINE void store(float* address, Floats a, int64_t count, bool stream) {
   store((int32_t*)address, bits(a), count, stream);
 }
 
-// Rounds to nearest, ties to even, leaving the result in the high half. Every NaN becomes 0x7fc0.
-TL_INLINE reg::Int round_to_bfloat(reg::Float a) {
-  const reg::Int exact = (reg::Int)a;
-  return a == a ? exact + 0x7fff + (exact >> 16 & 1) : 0x7fc00000 - reg::Int{};
+// Rounds to nearest, ties to even. Every NaN becomes 0x7fc0.
+TL_INLINE Halves round_to_bfloat(Floats a) {
+  Ints exact = bits(a);
+  if (__builtin_expect(reg::has_nan(a.even, a.odd), false)) exact = if_equal(a, a, exact, Ints(0x7fc00000));
+  // Ties go up, and then leave a low half of zero, which clears the last bit.
+  const Ints raised = exact + Ints(0x8000);
+  return high_halves(raised) & Halves((low_halves(raised).lanes == 0) - 1);
 }
 TL_INLINE void store(BFloat* address, Floats a, int64_t count, bool stream) {
-  write(address, (reg::Int)high_halves({round_to_bfloat(a.even), round_to_bfloat(a.odd)}).lanes, 2 * count, stream);
+  write(address, (reg::Int)round_to_bfloat(a).lanes, 2 * count, stream);
 }
 
 // The same, but faster where the values mostly fit a bf16 exactly. A NaN that does keeps its bits.
@@ -123,6 +122,12 @@ TL_INLINE void copy(Element* target, const Element* source, int64_t count, bool 
     write(target + first, read<reg::Int>(source + first, bytes), bytes, stream);
   }
 }
+template <class Element>
+TL_INLINE void copy_run(Element* target, const Element* source, int64_t count, bool stream) {
+  int64_t first = 0;
+  for (; first + kLanes <= count; first += kLanes) copy(target + first, source + first, kLanes, stream);
+  if (first < count) copy(target + first, source + first, count - first, stream);
+}
 
 TL_INLINE int32_t load_byte(const void* word, int64_t index) { return ((const uint8_t*)word)[index]; }
 TL_INLINE Halves load_bytes(const void* word, int64_t index, int64_t count) {
@@ -133,10 +138,10 @@ TL_INLINE void store_bytes(void* word, int64_t index, Halves a, int64_t count) {
 }
 TL_INLINE void store_byte(void* word, int64_t index, int32_t value) { ((uint8_t*)word)[index] = value; }
 
-// Starts to fetch one vector's elements into the L2 cache. The address need not be valid.
+// Starts to fetch elements into the L2 cache. The address need not be valid.
 template <class Element>
-TL_INLINE void prefetch(const Element* address) {
-  for (size_t byte = 0; byte < kLanes * sizeof(Element); byte += 64) {
+TL_INLINE void prefetch(const Element* address, int count) {
+  for (size_t byte = 0; byte < count * sizeof(Element); byte += 64) {
     __builtin_prefetch((const char*)address + byte, 0, 2);
   }
 }

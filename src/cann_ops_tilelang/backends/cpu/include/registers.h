@@ -14,6 +14,7 @@ typedef int32_t Int __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Unsigned __attribute__((vector_size(4 * kLanes)));
 typedef int16_t Halves __attribute__((vector_size(4 * kLanes)));
 typedef uint16_t UnsignedHalves __attribute__((vector_size(4 * kLanes)));
+typedef int8_t Octets __attribute__((vector_size(4 * kLanes)));
 // Parts of a register, with one narrow element for each 32-bit lane.
 typedef uint16_t Shorts __attribute__((vector_size(2 * kLanes)));
 typedef uint8_t Bytes __attribute__((vector_size(kLanes)));

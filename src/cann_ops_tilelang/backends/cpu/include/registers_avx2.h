@@ -53,7 +53,24 @@ TL_INLINE Halves shift_left_or_clear(Halves a, Halves counts) {
   const __m256i index = _mm256_max_epi16((__m256i)counts, _mm256_set1_epi16(-1)) | _mm256_set1_epi16(INT16_MIN);
   return a * (Halves)_mm256_shuffle_epi8(_mm256_set1_epi64x(0x8040201008040201), index);
 }
+TL_INLINE bool has_nan(Float a, Float b) { return _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_UNORD_Q)); }
 TL_INLINE bool share_bits(Int a, Int b) { return !_mm256_testz_si256((__m256i)a, (__m256i)b); }
+
+TL_INLINE Octets pack(Halves a, Halves b) { return (Octets)_mm256_packs_epi16((__m256i)a, (__m256i)b); }
+TL_INLINE Halves unpack_first(Octets a, Octets b) { return (Halves)_mm256_unpacklo_epi8((__m256i)a, (__m256i)b); }
+TL_INLINE Halves unpack_second(Octets a, Octets b) { return (Halves)_mm256_unpackhi_epi8((__m256i)a, (__m256i)b); }
+TL_INLINE Octets to_packed_order(Octets a) { return (Octets)swap_middle((__m256i)a); }
+TL_INLINE Octets to_memory_order(Octets a) { return (Octets)swap_middle((__m256i)a); }
+TL_INLINE Shorts join_nibbles(Octets a) {
+  const __m256i joined = _mm256_maddubs_epi16((__m256i)a, _mm256_set1_epi16(0x1001));
+  const __m256i bytes = _mm256_packus_epi16(joined, joined);
+  return (Shorts)_mm256_castsi256_si128(_mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 0, 0, 0, 0)));
+}
+TL_INLINE Octets lookup(const int8_t* table, Octets index) {
+  return (Octets)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i*)table)),
+                                     (__m256i)index);
+}
+TL_INLINE bool has_negative(Octets a) { return _mm256_movemask_epi8((__m256i)a); }
 
 TL_INLINE void stream(void* address, Int a) { _mm256_stream_si256((__m256i*)address, (__m256i)a); }
 TL_INLINE void stream(void* address, Shorts a) { _mm_stream_si128((__m128i*)address, (__m128i)a); }

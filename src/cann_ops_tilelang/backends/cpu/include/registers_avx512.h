@@ -40,7 +40,25 @@ TL_INLINE Halves lookup(const int16_t* table, Halves index) {
 TL_INLINE Halves shift_left_or_clear(Halves a, Halves counts) {
   return (Halves)_mm512_sllv_epi16((__m512i)a, (__m512i)counts);
 }
+TL_INLINE bool has_nan(Float a, Float b) { return _mm512_cmp_ps_mask(a, b, _CMP_UNORD_Q); }
 TL_INLINE bool share_bits(Int a, Int b) { return _mm512_test_epi32_mask((__m512i)a, (__m512i)b); }
+
+TL_INLINE Octets pack(Halves a, Halves b) { return (Octets)_mm512_packs_epi16((__m512i)a, (__m512i)b); }
+TL_INLINE Halves unpack_first(Octets a, Octets b) { return (Halves)_mm512_unpacklo_epi8((__m512i)a, (__m512i)b); }
+TL_INLINE Halves unpack_second(Octets a, Octets b) { return (Halves)_mm512_unpackhi_epi8((__m512i)a, (__m512i)b); }
+TL_INLINE Octets to_packed_order(Octets a) {
+  return (Octets)_mm512_permutexvar_epi64(_mm512_setr_epi64(0, 4, 1, 5, 2, 6, 3, 7), (__m512i)a);
+}
+TL_INLINE Octets to_memory_order(Octets a) {
+  return (Octets)_mm512_permutexvar_epi64(_mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7), (__m512i)a);
+}
+TL_INLINE Shorts join_nibbles(Octets a) {
+  return low_bytes((Halves)_mm512_maddubs_epi16((__m512i)to_memory_order(a), _mm512_set1_epi16(0x1001)));
+}
+TL_INLINE Octets lookup(const int8_t* table, Octets index) {
+  return (Octets)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i*)table)), (__m512i)index);
+}
+TL_INLINE bool has_negative(Octets a) { return _mm512_movepi8_mask((__m512i)a); }
 
 TL_INLINE void stream(void* address, Int a) { _mm512_stream_si512((__m512i*)address, (__m512i)a); }
 TL_INLINE void stream(void* address, Shorts a) { _mm256_stream_si256((__m256i*)address, (__m256i)a); }

@@ -60,6 +60,32 @@ TL_INLINE bool share_bits(Int a, Int b) {
   const Int both = a & b;
   return both[0] | both[1] | both[2] | both[3];
 }
+TL_INLINE bool has_nan(Float a, Float b) { return share_bits((a != a) | (b != b), ~Int{}); }
+
+TL_INLINE Octets pack(Halves a, Halves b) {
+  const auto saturated = [](Halves wide) { return low_bytes(wide < -128 ? -128 : wide > 127 ? 127 : wide); };
+  const Shorts parts[] = {saturated(a), saturated(b)};
+  Octets packed;
+  memcpy(&packed, parts, sizeof packed);
+  return packed;
+}
+TL_INLINE Halves unpack(Octets a, Octets b, int first) {
+  Shorts low, high;
+  memcpy(&low, (const char*)&a + first, sizeof low);
+  memcpy(&high, (const char*)&b + first, sizeof high);
+  return (widen_bytes(low) & 0xff) | widen_bytes(high) << 8;
+}
+TL_INLINE Halves unpack_first(Octets a, Octets b) { return unpack(a, b, 0); }
+TL_INLINE Halves unpack_second(Octets a, Octets b) { return unpack(a, b, sizeof(Shorts)); }
+TL_INLINE Octets to_packed_order(Octets a) { return a; }
+TL_INLINE Octets to_memory_order(Octets a) { return a; }
+TL_INLINE Shorts join_nibbles(Octets a) { return low_bytes((Halves)a | (Halves)a >> 4); }
+TL_INLINE Octets lookup(const int8_t* table, Octets index) {
+  Octets entries{};
+  for (int lane = 0; lane < 4 * kLanes; ++lane) entries[lane] = table[index[lane] & 15];
+  return entries & (index >= 0);
+}
+TL_INLINE bool has_negative(Octets a) { return share_bits((Int)a, (Int)(INT8_MIN - Octets{})); }
 
 template <class Register>
 TL_INLINE void stream(void* address, Register a) {

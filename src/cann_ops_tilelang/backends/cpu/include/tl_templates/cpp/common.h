@@ -4,11 +4,13 @@
 
 #include "../../launch.h"
 #include "../../maxima.h"
+#include "../../octets.h"
 
-// The names that TileLang prints for float32x2, int32x2, int16x2 and float16.
+// The names that TileLang prints for float32x2, int32x2, int16x2, int8x2 and float16.
 using float2 = tl::Floats;
 using int32_t2 = tl::Ints;
 using int16_t2 = tl::Halves;
+using int8_t2 = tl::Octets;
 using half = tl::Half;
 
 namespace tl {
