@@ -13,7 +13,7 @@ from cann_ops_tilelang.quant.formats import E2M1, E4M3, Format, Rounding
 
 Pair = Sequence[V.Expr]
 
-# The ties of e2m1, in quarters of a binade from 0.25 on, less the two that make them fit a table of sixteen.
+# The ties of e2m1, in quarters of a binade. They count from 0.375, so that all but the first fit a table of sixteen.
 _E2M1_TIES = (-2, 4, 7, 9, 11, 13, 15)
 
 
@@ -49,19 +49,24 @@ def alloc_encoding_table(element: Format) -> V.Buffer | None:
     return elements.alloc_table(codes, "int8") if element == E2M1 else None
 
 
+def addend(element: Format, rounding: Rounding) -> int:
+    """Return what `encode` needs added to each offset: half a step, less one if ties do not all go up."""
+    return (64 if element == E2M1 else 64 >> element.mantissa) - (rounding != "round")
+
+
 def encode(
     x: Pair, offsets: Pair, element: Format, rounding: Rounding, may_be_nan: bool, table: V.Buffer | None
 ) -> tuple[V.Expr, V.Expr]:
     """Return what `elements.encode_bfloats` gives, and whether any lane may be wrong."""
     signs = V.pack(*x)
     if element == E2M1:
-        steps = _steps(x, offsets, 5, 6, 64 - (rounding == "rint"), rounding)
+        steps = _steps(x, offsets, 5, 6, rounding)
         index = V.minimum(steps, V.octets(15))
         magnitudes = V.lookup(table[0], index) + V.if_less(index, V.octets(_E2M1_TIES[0]), V.octets(0), V.octets(1))
         codes, doubts = magnitudes | V.if_less(signs, V.octets(0), V.octets(8), V.octets(0)), []
     else:
         dropped, normal = 7 - element.mantissa, 1 << element.mantissa
-        steps = _steps(x, offsets, dropped, dropped, (1 << dropped - 1) - (rounding == "rint"), rounding)
+        steps = _steps(x, offsets, dropped, dropped, rounding)
         largest = (V.float_bits(element.largest) >> 16 + dropped) - (127 - element.bias) * normal
         codes = V.minimum(V.maximum(steps, V.octets(0)), V.octets(largest)) | (signs & V.octets(0x80))
         # Negative where a code is subnormal: below the normal ones, but not so far that it is zero.
@@ -71,11 +76,9 @@ def encode(
     return codes, bool(doubts) and V.has_negative(doubts[0] | doubts[-1])
 
 
-def _steps(x: Pair, offsets: Pair, dropped: int, parity: int, addend: int, rounding: Rounding) -> V.Expr:
+def _steps(x: Pair, offsets: Pair, dropped: int, parity: int, rounding: Rounding) -> V.Expr:
     """Return the rebiased magnitudes without their last bits. For `"rint"`, bit `parity` is first added to them."""
-    sums = [
-        (bits & V.halves(0x7FFF)) + V.keep(offset + V.halves(addend)) for bits, offset in zip(x, offsets, strict=True)
-    ]
+    sums = [(bits & V.halves(0x7FFF)) + offset for bits, offset in zip(x, offsets, strict=True)]
     if rounding == "rint":
         sums = [each + ((bits >> V.halves(parity)) & V.halves(1)) for each, bits in zip(sums, x, strict=True)]
     return V.keep(V.pack(*(each >> V.halves(dropped) for each in sums)))

@@ -311,7 +311,7 @@ def _narrow(cast: Cast, operands: _Operands, multipliers: V.Buffer, blocks: V.Ex
     if cast.may_stay_narrow(operands.dtype):
         is_narrow = scales.are_moderate(multipliers, blocks)
         for vector in T.serial(T.if_then_else(is_narrow, V.ceil_div(blocks, V.lanes()), 0)):
-            offset = elements.bfloat_offset(V.load(multipliers[vector * V.lanes()], V.lanes()), cast.target.format)
+            offset = _offset(cast, V.load(multipliers[vector * V.lanes()], V.lanes()))
             V.store(multipliers[vector * V.lanes()], offset, V.lanes())
     return is_narrow
 
@@ -360,15 +360,20 @@ def _how(cast: Cast, is_narrow: bool) -> tuple[Format, Rounding, bool]:
     return cast.target.format, "round" if cast.rounding == "round" else "rint", cast.has_given_scales or not is_narrow
 
 
+def _offset(cast: Cast, multiplier: V.Expr) -> V.Expr:
+    return elements.bfloat_offset(multiplier, cast.target.format) + pairs.addend(cast.target.format, cast.rounding)
+
+
 def _unit(cast: Cast) -> V.Expr:
-    return V.halves(elements.bfloat_offset(V.float_bits(1.0), cast.target.format))
+    return V.halves(_offset(cast, V.float_bits(1.0)))
 
 
 @T.macro
 def _encode(line: _Line, is_narrow: bool, offset: V.Expr, count: V.Expr) -> None:
     cast, operands, column = line.cast, line.operands, line.tile.left + offset
     _prefetch(operands, line.tile, line.row, column)
-    power = line.factors.offset(line.i, offset) if is_narrow else _unit(cast)
+    raised = line.factors.offset(line.i, offset) if is_narrow else _unit(cast)
+    power = raised - V.halves(pairs.addend(cast.target.format, cast.rounding))
     codes = elements.encode_bfloats(_bfloats(line, is_narrow, offset, count), power, *_how(cast, is_narrow))
     matrix.store_codes(operands.data, cast.target.format, line.row, column, codes, count, operands.stream)
 

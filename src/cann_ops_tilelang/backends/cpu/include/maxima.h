@@ -19,15 +19,20 @@ TL_INLINE void raise_slot(void* slot, Register a, bool is_first) {
 TL_INLINE void raise_slot(int32_t* slot, Ints a, bool is_first) { raise_slot(slot, larger(a.even, a.odd), is_first); }
 TL_INLINE void raise_slot(int16_t* slot, Halves a, bool is_first) { raise_slot(slot, a.lanes, is_first); }
 
-// One register for kSlots slots, of which each takes up reg::kLanes / kSlots neighbouring 32-bit lanes.
+// One register for kSlots slots. Up to four of them share each 128-bit part, which needs only the cheap shuffles that
+// stay within parts. From there on the parts are merged, so that lane i ends up with slot i.
 template <class Register, int kSlots>
 TL_INLINE reg::Int merge_slots(const void* slots) {
   if constexpr (kSlots == 1) {
     return read<reg::Int>(slots, sizeof(reg::Int));
   } else {
-    const void* second_half = (const char*)slots + kSlots / 2 * sizeof(reg::Int);
-    const Ints pairs = unzip(merge_slots<Register, kSlots / 2>(slots), merge_slots<Register, kSlots / 2>(second_half));
-    return (reg::Int)larger((Register)pairs.even, (Register)pairs.odd);
+    const reg::Int a = merge_slots<Register, kSlots / 2>(slots);
+    const reg::Int b = merge_slots<Register, kSlots / 2>((const char*)slots + kSlots / 2 * sizeof(reg::Int));
+    if constexpr (kSlots <= 4) {
+      return (reg::Int)larger((Register)reg::evens_within_parts(a, b), (Register)reg::odds_within_parts(a, b));
+    } else {
+      return (reg::Int)larger((Register)reg::even_parts(a, b), (Register)reg::odd_parts(a, b));
+    }
   }
 }
 

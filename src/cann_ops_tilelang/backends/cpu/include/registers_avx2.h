@@ -27,8 +27,12 @@ TL_INLINE Shorts to_half(Float a) { return (Shorts)_mm256_cvtps_ph(a, _MM_FROUND
 
 // AVX2 shuffles work within 128-bit halves; this swaps the two middle quarters to make up for it.
 TL_INLINE __m256i swap_middle(__m256i a) { return _mm256_permute4x64_epi64(a, 0xd8); }
-TL_INLINE Int evens(Int a, Int b) { return (Int)swap_middle((__m256i)_mm256_shuffle_ps((__m256)a, (__m256)b, 0x88)); }
-TL_INLINE Int odds(Int a, Int b) { return (Int)swap_middle((__m256i)_mm256_shuffle_ps((__m256)a, (__m256)b, 0xdd)); }
+TL_INLINE Int evens_within_parts(Int a, Int b) { return (Int)_mm256_shuffle_ps((__m256)a, (__m256)b, 0x88); }
+TL_INLINE Int odds_within_parts(Int a, Int b) { return (Int)_mm256_shuffle_ps((__m256)a, (__m256)b, 0xdd); }
+TL_INLINE Int even_parts(Int a, Int b) { return (Int)_mm256_permute2x128_si256((__m256i)a, (__m256i)b, 0x20); }
+TL_INLINE Int odd_parts(Int a, Int b) { return (Int)_mm256_permute2x128_si256((__m256i)a, (__m256i)b, 0x31); }
+TL_INLINE Int evens(Int a, Int b) { return (Int)swap_middle((__m256i)evens_within_parts(a, b)); }
+TL_INLINE Int odds(Int a, Int b) { return (Int)swap_middle((__m256i)odds_within_parts(a, b)); }
 TL_INLINE Int zip_low(Int a, Int b) {
   return (Int)_mm256_unpacklo_epi32(swap_middle((__m256i)a), swap_middle((__m256i)b));
 }

@@ -26,6 +26,10 @@ TL_INLINE Int permute(Int a, Int b, Int index) {
 }
 TL_INLINE Int evens(Int a, Int b) { return permute(a, b, 2 * iota()); }
 TL_INLINE Int odds(Int a, Int b) { return permute(a, b, 2 * iota() + 1); }
+TL_INLINE Int evens_within_parts(Int a, Int b) { return (Int)_mm512_shuffle_ps((__m512)a, (__m512)b, 0x88); }
+TL_INLINE Int odds_within_parts(Int a, Int b) { return (Int)_mm512_shuffle_ps((__m512)a, (__m512)b, 0xdd); }
+TL_INLINE Int even_parts(Int a, Int b) { return (Int)_mm512_shuffle_i32x4((__m512i)a, (__m512i)b, 0x88); }
+TL_INLINE Int odd_parts(Int a, Int b) { return (Int)_mm512_shuffle_i32x4((__m512i)a, (__m512i)b, 0xdd); }
 TL_INLINE Int zip_low(Int a, Int b) { return permute(a, b, (iota() >> 1) + (iota() & 1) * 16); }
 TL_INLINE Int zip_high(Int a, Int b) { return permute(a, b, (iota() >> 1) + (iota() & 1) * 16 + 8); }
 

@@ -43,6 +43,11 @@ TL_INLINE Shorts to_half(Float a) {
 
 TL_INLINE Int evens(Int a, Int b) { return Int{a[0], a[2], b[0], b[2]}; }
 TL_INLINE Int odds(Int a, Int b) { return Int{a[1], a[3], b[1], b[3]}; }
+// The register is one 128-bit part.
+TL_INLINE Int evens_within_parts(Int a, Int b) { return evens(a, b); }
+TL_INLINE Int odds_within_parts(Int a, Int b) { return odds(a, b); }
+TL_INLINE Int even_parts(Int a, Int) { return a; }
+TL_INLINE Int odd_parts(Int, Int b) { return b; }
 TL_INLINE Int zip_low(Int a, Int b) { return Int{a[0], b[0], a[1], b[1]}; }
 TL_INLINE Int zip_high(Int a, Int b) { return Int{a[2], b[2], a[3], b[3]}; }
 
