@@ -34,6 +34,8 @@ _BYTES_PER_THREAD = 96 << 10
 
 # A smaller result is likely to be still cached when the next operator reads it.
 _SMALLEST_STREAMED = 8 << 20
+# Streaming goes at the speed of memory. A kernel that reads little is faster without it while a usual L3 holds both.
+_SMALLEST_STREAMED_WITH_FEW_READS = 20 << 20
 
 
 class Kernel:
@@ -80,9 +82,10 @@ def threads_for(tasks: int, traffic: int) -> int:
     return min(config.cpu_threads(), tasks, traffic // _BYTES_PER_THREAD) or 1
 
 
-def should_stream(result: torch.Tensor, row_bytes: int) -> bool:
+def should_stream(result: torch.Tensor, row_bytes: int, reads_little: bool = False) -> bool:
     """Tell whether a kernel should write `result` past the caches, which takes rows of whole cache lines."""
-    return result.nbytes >= _SMALLEST_STREAMED and row_bytes % 64 == 0 and result.data_ptr() % 64 == 0
+    smallest = _SMALLEST_STREAMED_WITH_FEW_READS if reads_little else _SMALLEST_STREAMED
+    return result.nbytes >= smallest and row_bytes % 64 == 0 and result.data_ptr() % 64 == 0
 
 
 def kernel(module: str, function: str, *parameters: Any) -> Callable[..., None]:

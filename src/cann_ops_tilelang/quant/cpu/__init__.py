@@ -63,7 +63,7 @@ def _dequantize(source: Quantized, result: Tensor) -> None:
     data, sf, encoding = _readable(source)
     # The rows of a task share the work on their scales.
     task_rows = max(-(-_TASK_ELEMENTS // columns), min(source.block[0], 32))
-    stream = cpu.should_stream(result, columns * result.itemsize)
+    stream = cpu.should_stream(result, columns * result.itemsize, reads_little=True)
     kernel = cpu.kernel(_DEQUANTIZE, "dequantize", encoding, result.dtype)
     sizes = source.period, min(source.block[0], rows), task_rows
     kernel(-(-rows // task_rows), data.nbytes + result.nbytes, data, sf, result, *sizes, stream)

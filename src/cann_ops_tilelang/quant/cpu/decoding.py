@@ -90,7 +90,8 @@ def _blocks_piece(source: Reader, i: V.Expr, left: V.Expr, columns: V.Expr, may_
     if may_pair:
         is_moderate = scales.are_moderate(run, blocks - first)
         for vector in T.serial(V.keep(V.ceil_div(blocks - first, lanes))):
-            V.store(offsets[vector * lanes], _offset(V.load(run[vector * lanes], lanes)), lanes)
+            offset = pairs.decoding_offset(V.load(run[vector * lanes], lanes), encoding.format)
+            V.store(offsets[vector * lanes], offset, lanes)
     return _Piece(
         left,
         lambda distance, _: scales.spread(run, -first, encoding.width, left + distance, blocks),
@@ -109,7 +110,7 @@ def _columns_piece(source: Reader, i: V.Expr, left: V.Expr, columns: V.Expr, may
         for vector in T.serial(V.keep(V.div(columns, lanes))):
             scale = scales.read_adjacent(source.sf, source.encoding, i, left + vector * lanes, lanes)
             odd[0] = odd[0] | scales.oddness(scale)
-            offsets[vector] = V.low_halves(_offset(scale))
+            offsets[vector] = V.low_halves(pairs.decoding_offset(scale, source.encoding.format))
         is_moderate = V.keep(T.cast(V.has_bits(odd[0]), "int32")) == 0
     return _Piece(
         left,
@@ -117,10 +118,6 @@ def _columns_piece(source: Reader, i: V.Expr, left: V.Expr, columns: V.Expr, may
         is_moderate,
         lambda distance: [offsets[V.div(distance, lanes) + half] for half in (0, 1)],
     )
-
-
-def _offset(scale: V.Expr) -> V.Expr:
-    return (scale - V.float_bits(1.0)) >> 16
 
 
 @T.macro

@@ -39,6 +39,9 @@ def widen_losslessly(source: Encoding, target: Encoding) -> V.PrimFunc:
     """Where a value would change, `fault` receives its row and column as one index into the matrix."""
     rows, columns = V.sizes("rows", "columns")
     ratio = target.width // source.width
+    # A group is input blocks under one output block, and a piece is whole groups.
+    group = max(size for size in range(1, _PIECE_BLOCKS + 1) if ratio % size == 0)
+    longest = _PIECE_BLOCKS // group * group
     e4m3_codes = (
         torch.tensor(elements.nibble_values(E2M1), device="cpu").to(E4M3.float_dtype).view(torch.uint8).tolist()
     )
@@ -67,20 +70,22 @@ def widen_losslessly(source: Encoding, target: Encoding) -> V.PrimFunc:
             out_scales = T.alloc_local((TILE_BLOCKS,), "int32")
             for j in T.serial(across):
                 out_scales[j] = _HEADROOM << 23
-            for start, count in V.pieces(x_across, _PIECE_BLOCKS):
+            for start, count in V.pieces(x_across, longest):
                 peaks = _highest_scales(given, _Piece(top, bottom, first * ratio + start, count))
-                for k in T.serial(count):
-                    j = V.keep(V.div(start + k, ratio))
-                    out_scales[j] = T.max(out_scales[j], peaks[k])
+                for k in T.serial(count, V.keep(V.ceil_div(count, group) * group)):
+                    peaks[k] = 0
+                for g, k in T.grid(V.keep(V.ceil_div(count, group)), group):
+                    j = V.keep(V.div(V.div(start, group) + g, ratio // group))
+                    out_scales[j] = T.max(out_scales[j], peaks[g * group + k])
             for j in T.serial(across):
                 out_scales[j] -= _HEADROOM << 23
             is_last = bottom == rows if target.width == 1 else first + across == blocks
             scales.write_run(sf, target, i, first, across, out_scales, 0, is_last)
 
             table, above = elements.alloc_table(e4m3_codes, "int8"), T.alloc_local((_PIECE_BLOCKS,), "int32")
-            for start, count in V.pieces(x_across, _PIECE_BLOCKS):
-                for k in T.serial(count):
-                    above[k] = out_scales[V.keep(V.div(start + k, ratio))]
+            for start, count in V.pieces(x_across, longest):
+                for g, k in T.grid(V.keep(V.ceil_div(count, group)), group):
+                    above[g * group + k] = out_scales[V.keep(V.div(V.div(start, group) + g, ratio // group))]
                 _widen(given, _Piece(top, bottom, first * ratio + start, count), above, table, data, fault, stream)
 
     return widen_losslessly
@@ -94,12 +99,11 @@ def _block_rows(given: _Input, piece: _Piece) -> V.Expr:
 def _highest_scales(given: _Input, piece: _Piece) -> V.Buffer:
     """Return the largest exponent field in each column of input blocks."""
     run, peaks = T.alloc_local((_PIECE_BLOCKS,), "int32"), T.alloc_local((_PIECE_BLOCKS,), "int32")
-    for k in T.serial(piece.count):
-        peaks[k] = 0
     for x_i in _block_rows(given, piece):
         scales.read_run(given.sf, given.encoding, x_i, piece.first, piece.count, run)
+        is_first = x_i * given.block_rows == piece.top
         for k in T.serial(piece.count):
-            peaks[k] = T.max(peaks[k], run[k] & elements.EXPONENT)
+            peaks[k] = T.max(T.if_then_else(is_first, 0, peaks[k]), run[k] & elements.EXPONENT)
     return peaks
 
 

@@ -92,26 +92,30 @@ def alloc_decoding_tables(element: Format) -> list[V.Buffer]:
     return [elements.alloc_table([value >> shift & 0xFF for value in values], "int8") for shift in (16, 24)]
 
 
+def decoding_offset(scale: V.Expr, element: Format) -> V.Expr:
+    """Return what `decode` takes for a power of two, from its bits. It is in the low half."""
+    return (scale >> 16) - ((element.bias if element.bits == 8 else 127) << 7)
+
+
 def decode(
     at: Callable[[int], V.Expr], offsets: Pair, element: Format, tables: Sequence[V.Buffer]
 ) -> tuple[Pair, V.Expr]:
     """Return the bf16 bits of codes times powers of two, and whether any lane may be wrong.
 
-    `at(k)` is the byte with the pair's `k`th code. An offset is a power's bf16 bits less those of 1, and the power
-    must be from 2^-95 to 2^95.
+    `at(k)` is the byte with the pair's `k`th code. The powers must be from 2^-95 to 2^95.
     """
     lanes = V.lanes()
     if element.bits == 4:
         codes = V.keep(V.load_nibble_pair(at(0), 2 * lanes))
-        values, bias, is_doubtful = V.unpack(*(V.lookup(table[0], codes) for table in tables)), 0, False
+        values, is_doubtful = V.unpack(*(V.lookup(table[0], codes) for table in tables)), False
     else:
-        shift, bias = 7 - element.mantissa, (127 - element.bias) << 7
+        shift = 7 - element.mantissa
         values = [(V.load_bits(at(k), lanes) << V.halves(shift)) & V.halves(0x8000 | 0x7F << shift) for k in (0, lanes)]
         size = V.keep(V.load_unordered(at(0)) & V.octets(0x7F))
         subnormal = (V.octets(0) - size) & (size - V.octets(1 << element.mantissa))
         is_doubtful = V.has_negative(subnormal | (size + V.octets(1 if element == E4M3 else 4)))
     zero = V.halves(0)
     return [
-        value + V.if_equal(value + value, zero, zero, offset + V.halves(bias))
+        value + V.if_equal(value + value, zero, zero, offset)
         for value, offset in zip(map(V.keep, values), offsets, strict=True)
     ], is_doubtful

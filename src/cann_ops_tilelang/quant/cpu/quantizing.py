@@ -244,12 +244,15 @@ def _gather_maxima(
 ) -> None:
     """Raise the slot of each block that crosses one row of the tile."""
     width = cast.target.width
+    is_short = 0 < width <= 128  # then one burst of prefetches serves a block, with no line fetched twice
     peak = T.alloc_local((1,), matrix.magnitude_type(operands.dtype))
     for start, length in [(0, tile.columns)] if width == WHOLE_ROW else V.spans(tile.columns, width):
         peak[0] = matrix.zero_magnitudes(operands.dtype)
+        if cast.writes == "scales" and is_short:
+            _prefetch(operands, tile, row, tile.left + start, width)
         for offset, count in V.vectors(length):
             column = tile.left + start + offset
-            if cast.writes == "scales":
+            if cast.writes == "scales" and not is_short:
                 _prefetch(operands, tile, row, column)
             peak[0] = V.maximum(peak[0], matrix.load_magnitudes(operands.value(row, column), count))
         V.raise_slot(slots, first + scales.block_of(cast.target, start), peak[0], is_top)
