@@ -43,8 +43,8 @@ def can_encode(element: Format) -> bool:
     return element.bits == 8 or element == E2M1
 
 
-def alloc_encoding_table(element: Format) -> V.Buffer | None:
-    """Return the table that `encode` takes."""
+def alloc_encoding_table(element: Format) -> V.Buffer:
+    """Return the table that `encode` takes. Only e2m1 has one."""
     codes = [sum(index >= tie for tie in _E2M1_TIES[1:]) for index in range(16)]
     return elements.alloc_table(codes, "int8") if element == E2M1 else None
 
@@ -55,7 +55,7 @@ def addend(element: Format, rounding: Rounding) -> int:
 
 
 def encode(
-    x: Pair, offsets: Pair, element: Format, rounding: Rounding, may_be_nan: bool, table: V.Buffer | None
+    x: Pair, offsets: Pair, element: Format, rounding: Rounding, may_be_nan: bool, table: V.Buffer
 ) -> tuple[V.Expr, V.Expr]:
     """Return what `elements.encode_bfloats` gives, and whether any lane may be wrong."""
     signs = V.pack(*x)
