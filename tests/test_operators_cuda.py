@@ -70,7 +70,7 @@ def test_a_gpus_repeated_inputs_lie_as_those_made_whole(case, device):
 
     parameters = {"shape": (1024, 512)} if "shape" in case.parameters else {"tokens": 1024, "hidden": 8}
     case = Case(case.operator, dataclasses.replace(case.variant, parameters=case.parameters | parameters))
-    assert layouts(benchmark._repeated_arguments(case, device)) == layouts(case.arguments())
+    assert layouts(benchmark.repeated_arguments(case, device)) == layouts(case.arguments())
 
 
 @each_operator

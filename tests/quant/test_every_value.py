@@ -85,6 +85,32 @@ def test_given_scales(fmt, dtype, each_isa, assert_same):
         assert_same(actual, reference.per_block_cast_with_precomputed_sf(x, fmt, (128, 128), sf))
 
 
+def each_alone(values, filler):
+    """Return a row for each value. The CPU converts up to 64 at once, and all by a slower way if one is unusual."""
+    rows = torch.full((len(values), 64), filler, dtype=values.dtype)
+    rows[torch.arange(len(values)), torch.arange(len(values)) % 64] = values
+    return rows
+
+
+@pytest.mark.parametrize("fmt", ["e4m3", "e2m1"])
+def test_each_value_among_usual_ones(fmt, each_isa, assert_same):
+    x = each_alone(every_value(torch.bfloat16), 0).view(-1, 128)
+    for scale in (1, 2.0**95):
+        sf = torch.full((len(x) // 128, 1), scale, dtype=torch.float32)
+        actual = ops.per_block_cast_with_precomputed_sf(x, fmt, (128, 128), sf)
+        assert_same(actual, reference.per_block_cast_with_precomputed_sf(x, fmt, (128, 128), sf))
+
+
+@pytest.mark.parametrize("fmt", ["e4m3", "e5m2"])
+def test_each_code_and_each_small_value_among_usual_ones(fmt, each_isa, assert_same):
+    y, number = each_alone(torch.arange(256).to(torch.uint8), 0x40), TYPE_NUMBERS[fmt]
+    mxscale = torch.tensor([32, 222], dtype=torch.uint8).repeat(256, 1, 1)
+    actual = ops.dynamic_mx_dequant(y, mxscale, src_type=number)
+    assert_same(actual, reference.dynamic_mx_dequant(y, mxscale, src_type=number), decodes=True)
+    x = each_alone(every_value(torch.bfloat16)[0x2C00:0x3F80], 1)
+    assert_same(ops.dynamic_mx_quant(x, dst_type=number), reference.dynamic_mx_quant(x, dst_type=number))
+
+
 @each_dtype
 @pytest.mark.parametrize("fmt", ["e4m3", "e2m1"])
 @pytest.mark.level(1)

@@ -100,7 +100,7 @@ def time_case(case: Case, device: torch.device, rounds: int, compiled: bool) -> 
     With `compiled` the rivals include compiled PyTorch, and on a GPU TileKernels.
     """
     operator = case.operator
-    arguments, size = _checked_arguments(case, device)
+    arguments, size = checked_arguments(case, device)
     copies = timing.sets_to_rotate(size, device) - 1
     sets = [
         arguments,
@@ -121,7 +121,7 @@ def time_case(case: Case, device: torch.device, rounds: int, compiled: bool) -> 
 def count_case(case: Case, simulator: str) -> dict[str, int]:
     """Check a case in a simulator, and return its bytes and the sums of the simulator's counts."""
     with simulate(simulator):
-        arguments, size = _checked_arguments(case, torch.device("cpu"))
+        arguments, size = checked_arguments(case, torch.device("cpu"))
     with simulate(simulator) as record:
         case.operator.function(**arguments)
     return {"bytes": size} | {
@@ -147,8 +147,8 @@ def geometric_means(timings: Sequence[Timing]) -> dict[str, float]:
     return means
 
 
-def _checked_arguments(case: Case, device: torch.device) -> tuple[Arguments, int]:
-    """Return a case's arguments on `device`, and its bytes: inputs plus outputs. An updated tensor is both."""
+def checked_arguments(case: Case, device: torch.device) -> tuple[Arguments, int]:
+    """Return a case's arguments on `device`, and its `traffic`."""
     operator = case.operator
     # A GPU runs the same kernel for any token count, and would otherwise spend minutes waiting for the references.
     is_shortened = device.type == "cuda" and is_headline(case) and not _has_weights(case)
@@ -156,15 +156,22 @@ def _checked_arguments(case: Case, device: torch.device) -> tuple[Arguments, int
     if faults := checking.faults(operator, arguments, device):
         raise checking.WrongResult("\n".join(faults))
     if is_shortened and _tokens(case) % _REPEATED_TOKENS == 0:
-        arguments = _repeated_arguments(case, device)
+        arguments = repeated_arguments(case, device)
     elif device.type != "cpu":
-        arguments = map_tensors(lambda _, each: compare.copy_to(each, device), case.arguments())
+        arguments = map_tensors(
+            lambda _, each: compare.copy_to(each, device), case.arguments() if is_shortened else arguments
+        )
+    return arguments, traffic(operator, arguments)
+
+
+def traffic(operator: Operator, arguments: Arguments) -> int:
+    """Make a call, and return its bytes: inputs plus outputs. An updated tensor is both."""
     outputs = operator.outputs(arguments, operator.function(**arguments)).values()
     inputs = [tensor for name, tensor in tensors(arguments) if not operator.overwrites(name)]
-    return arguments, sum(tensor.nbytes for tensor in (*inputs, *outputs) if tensor is not None)
+    return sum(tensor.nbytes for tensor in (*inputs, *outputs) if tensor is not None)
 
 
-def _repeated_arguments(case: Case, device: torch.device) -> Arguments:
+def repeated_arguments(case: Case, device: torch.device) -> Arguments:
     """Make the arguments of a few tokens, and repeat them on the device. A reference would take seconds for all."""
     few, fewer = (with_tokens(case, tokens).arguments() for tokens in (_REPEATED_TOKENS, _REPEATED_TOKENS // 2))
     shapes, times = {name: tensor.shape for name, tensor in tensors(fewer)}, _tokens(case) // _REPEATED_TOKENS
