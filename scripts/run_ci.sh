@@ -12,7 +12,8 @@ task_lint() {
   mypy
 }
 
-# The tests that need no device, level 1 on the CPU's fastest instruction set, and the simulators' counts against their baselines.
+# The tests that need no device, level 1 on the CPU's fastest instruction set, and the simulators' counts
+# against their baselines.
 task_cpu() {
   scripts/run_test.sh --backend cpu "${simulators[@]}"
   OPS_TILELANG_TEST_LEVEL=1 scripts/run_test.sh --backend cpu -K 'not avx2|portable'
@@ -54,7 +55,8 @@ task_benchmark() {
   OPS_TILELANG_RUN_BENCHMARK=1 scripts/run_test.sh
 }
 
-# Lowering and nvcc at model widths, real weights, and the simulator beside TileKernels, of which only the Python files are read.
+# Lowering and nvcc at model widths, real weights, and the simulator beside TileKernels, of which only the Python
+# files are read.
 task_sweep() {
   python -m pip install --quiet --no-deps --ignore-requires-python tile-kernels==2.1.0
   scripts/run_test.sh -m sweep

@@ -111,16 +111,17 @@ def operator(
 
 
 def _caller(registered: Callable[..., _Result], types: dict[str, _Type], needs_cores: bool) -> Callable[..., _Result]:
-    rules = tuple((position, name, *kind[1:]) for position, (name, kind) in enumerate(types.items()))
+    rules, usual = tuple(types.items()), tuple(kind.usual for kind in types.values())
 
     def call(*arguments: Any) -> _Result:
-        # Here, because the dispatcher would convert between bool, int and float.
-        for position, name, description, usual, accepts in rules:
-            value = arguments[position]
-            if type(value) is not usual and not accepts(value):
+        # Here, because the dispatcher would convert between bool, int and float. Each rule that is read costs a
+        # compiled function some guards.
+        for position, value in enumerate(arguments):
+            if type(value) is not usual[position] and not rules[position][1].accepts(value):
+                name, kind = rules[position]
                 has_no_text = isinstance(value, Tensor) or torch.compiler.is_compiling()  # it may be symbolic
                 shown = type(value).__name__ if has_no_text else repr(value)[:60]
-                raise TypeError(f"{name} must be {description}, got {shown}")
+                raise TypeError(f"{name} must be {kind.description}, got {shown}")
         return registered(*arguments, *choose_backend(arguments[0], needs_cores))
 
     return call

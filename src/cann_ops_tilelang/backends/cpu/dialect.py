@@ -281,6 +281,14 @@ def lane_indices() -> Expr:
     return _call(INTS, "lane_indices")
 
 
+def side_by_side(a: Expr, b: Expr, parity: Expr) -> Expr:
+    """Return the even or the odd lanes of two fp32 vectors: those of `a` in the even lanes, and of `b` in the odd.
+
+    It costs nothing, and lets two sums share a vector.
+    """
+    return _call(FLOATS, "side_by_side", a, b, parity)
+
+
 def bits(value: Expr) -> Expr:
     """Reinterpret fp32 as int32, for a vector or a scalar."""
     return _call(INTS if value.dtype == FLOATS else "int32", "bits", value)

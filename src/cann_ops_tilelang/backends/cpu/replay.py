@@ -21,6 +21,8 @@ from cann_ops_tilelang.backends.cpu import memory
 
 _MOST_PLANS = 256
 
+Check = Callable[[Tensor], None]
+
 
 class Launch(NamedTuple):
     """`entry(pack(*values))` runs a kernel, and `pointers` are the places of its tensors among the values."""
@@ -33,18 +35,29 @@ class Launch(NamedTuple):
 
 class _Recording(threading.local):
     launches: list[Launch] | None = None
+    checks: list[tuple[Check, Tensor]]
 
 
 recording = _Recording()
 
 
+def check_values(check: Check, argument: Tensor) -> None:
+    """Call `check(argument)` now, and before the launches of each repetition."""
+    check(argument)
+    if recording.launches is not None:
+        recording.checks.append((check, argument))
+
+
 class _Plan(NamedTuple):
     allocators: list[Callable[[], Tensor] | None]
     is_tuple: bool
+    checks: list[tuple[Check, int]]
     launches: list[tuple[Launch, list[tuple[int, int]]]]
     """Each with the place of a pointer, and which tensor it takes, counting arguments and then results."""
 
     def run(self, tensors: list[Any]) -> Any:
+        for check, source in self.checks:
+            check(tensors[source])
         results = [allocate and allocate() for allocate in self.allocators]
         tensors += results
         for (entry, pack, recorded, _), sources in self.launches:
@@ -82,17 +95,20 @@ class Replayer:
             return self._function(*arguments)
 
         launches = recording.launches = []
+        checks = recording.checks = []
         try:
             returned = self._function(*arguments)
         finally:
-            recording.launches = None
+            recording.launches, recording.checks = None, []
         if len(self._plans) >= _MOST_PLANS:
             self._plans.clear()
-        self._plans[key] = _plan(tensors, returned, launches)
+        self._plans[key] = _plan(tensors, returned, launches, checks)
         return returned
 
 
-def _plan(arguments: list[Tensor | None], returned: Any, launches: list[Launch]) -> _Plan | None:
+def _plan(
+    arguments: list[Tensor | None], returned: Any, launches: list[Launch], checks: list[tuple[Check, Tensor]]
+) -> _Plan | None:
     results = returned if isinstance(returned, tuple) else (returned,)
     tensors = {index: tensor for index, tensor in enumerate((*arguments, *results)) if tensor is not None}
     sources = {tensor.data_ptr(): index for index, tensor in tensors.items()}
@@ -102,6 +118,7 @@ def _plan(arguments: list[Tensor | None], returned: Any, launches: list[Launch])
     return _Plan(
         [None if result is None else _allocator(result) for result in results],
         isinstance(returned, tuple),
+        [(check, sources[argument.data_ptr()]) for check, argument in checks],
         [(launch, [(place, sources[launch.values[place]]) for place in launch.pointers]) for launch in launches],
     )
 

@@ -76,9 +76,12 @@ def gate_backward(
 def ngram_hash(
     call: Call, ngram_token_ids: Tensor, multipliers: Tensor, vocab_sizes: Tensor, offsets: Tensor, indices: Tensor
 ) -> None:
-    sizes = vocab_sizes.clone()  # a call with a scratch tensor is never replayed, which would skip the check
-    if (smallest := int(sizes.min())) < 1:
-        raise ValueError(f"vocab_sizes must be positive, got {smallest}")
+    cpu.check_values(_require_positive, vocab_sizes)
     tasks = -(-len(ngram_token_ids) // _HASHED_TOKENS_PER_TASK)
     kernel = cpu.kernel(_HASHING, "ngram_hash", _HASHED_TOKENS_PER_TASK)
-    kernel(tasks, _BYTES_PER_DIVISION * indices.numel(), ngram_token_ids, multipliers, sizes, offsets, indices)
+    kernel(tasks, _BYTES_PER_DIVISION * indices.numel(), ngram_token_ids, multipliers, vocab_sizes, offsets, indices)
+
+
+def _require_positive(vocab_sizes: Tensor) -> None:
+    if (smallest := int(vocab_sizes.min())) < 1:
+        raise ValueError(f"vocab_sizes must be positive, got {smallest}")

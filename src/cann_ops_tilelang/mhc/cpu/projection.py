@@ -7,8 +7,6 @@ from cann_ops_tilelang.backends.cpu import dialect as V
 
 _COLUMNS = 1024
 """Of the forward's tiles. A group's rows of `fn` then stay in the first-level cache."""
-_LOGITS = 24
-"""The most that one pass of the forward over its tokens serves."""
 _BACKWARD_TOKENS = 24
 
 
@@ -66,17 +64,14 @@ def merge_backward(columns: int) -> V.PrimFunc:
     return merge_backward
 
 
-def project_forward(dtype: torch.dtype, logits: int, most_tokens: int) -> V.PrimFunc:
-    """A task is `size` tokens. A tile is two of them by a group of logits, and its vectors run along the width.
+def project_forward(dtype: torch.dtype, logits: int, most_tokens: int, group_size: int, most_groups: int) -> V.PrimFunc:
+    """A task is `size` tokens by `span` groups of logits. A tile is two tokens by a group, whose size is even.
 
-    Past the last token and the last logit, a tile repeats that one, so every token's sums have the same order.
+    Its vectors run along the width, and each holds the sums of two logits. Past the last token and the last logit, a
+    tile repeats that one, so every token's sums have the same order.
     """
     tokens, width = V.sizes("tokens", "width")
-    lanes = V.lanes()
-    passes = -(-logits // _LOGITS)
-    groups = -(-min(logits, _LOGITS) // (_accumulators() // 2))
-    group_size = -(-min(logits, _LOGITS) // groups)
-    per_pass = groups * group_size
+    lanes, couples, groups = V.lanes(), group_size // 2, -(-logits // group_size)
 
     @T.macro
     def tile(
@@ -87,25 +82,26 @@ def project_forward(dtype: torch.dtype, logits: int, most_tokens: int) -> V.Prim
         weights: V.Buffer,
         sums: V.Buffer,
         row: V.Expr,
-        column: V.Expr,
-        ahead: V.Expr,
+        group: V.Expr,
     ) -> None:
-        products, values = T.alloc_local((2, group_size), V.FLOATS), T.alloc_local((2,), V.FLOATS)
+        products, values = T.alloc_local((2, couples), V.FLOATS), T.alloc_local((2,), V.FLOATS)
         for i in T.unroll(2):
-            for j in T.unroll(group_size):
-                products[i, j] = sums[row + i, column + j]
+            for j in T.unroll(couples):
+                products[i, j] = sums[row + i, group, j]
         for offset, count in V.vectors(length):
-            V.prefetch(x[ahead, start + offset])
-            V.prefetch(x[ahead + 1, start + offset])
-            values[0] = V.load(x[pair[0], start + offset], count)
-            values[1] = V.load(x[pair[1], start + offset], count)
-            for j in T.unroll(group_size):
-                weight = V.keep(weights[V.div(offset, lanes), j])
-                for i in T.unroll(2):
-                    products[i, j] = V.fma(values[i], weight, products[i, j])
+            V.prefetch(x[pair[0] + 2, start + offset])
+            V.prefetch(x[pair[0] + 3, start + offset])
+            for parity in (0, 1):
+                for i in (0, 1):
+                    value = V.keep(V.load(x[pair[i], start + offset], count))
+                    values[i] = V.side_by_side(value, value, parity)
+                for j in T.unroll(couples):
+                    weight = V.keep(weights[V.div(offset, lanes), parity, j])
+                    for i in T.unroll(2):
+                        products[i, j] = V.fma(values[i], weight, products[i, j])
         for i in T.unroll(2):
-            for j in T.unroll(group_size):
-                sums[row + i, column + j] = products[i, j]
+            for j in T.unroll(couples):
+                sums[row + i, group, j] = products[i, j]
 
     @T.prim_func
     def project_forward(
@@ -115,40 +111,49 @@ def project_forward(dtype: torch.dtype, logits: int, most_tokens: int) -> V.Prim
         out_mul: T.Tensor((tokens, logits), "float32"),
         sqrsum: T.Tensor((tokens,), "float32"),
         size: T.int64,
+        span: T.int64,
     ) -> None:
         with T.Kernel(1):
-            first = V.keep(task * size)
+            first = V.keep(V.div(task, V.ceil_div(groups, span)) * size)
             own = V.keep(T.min(tokens - first, size))
-            weights = T.alloc_local((_COLUMNS // lanes, group_size), V.FLOATS)
-            sums = T.alloc_local((most_tokens, per_pass + 1), V.FLOATS)
-            squares = T.alloc_local((2,), V.FLOATS)
-            for turn in T.serial(passes):
-                for token, j in T.grid(own + (own & 1), per_pass + 1):
-                    sums[token, j] = V.splat(0.0)
-                for chunk, group in T.grid(V.ceil_div(width, _COLUMNS), groups):
-                    start = V.keep(chunk * _COLUMNS)
-                    length = V.keep(T.min(width - start, _COLUMNS))
-                    for j in T.serial(group_size):
-                        logit = V.keep(T.min(turn * per_pass + group * group_size + j, logits - 1))
+            lowest = V.keep(V.mod(task, V.ceil_div(groups, span)) * span)
+            own_groups = V.keep(T.min(groups - lowest, span))
+            weights = T.alloc_local((_COLUMNS // lanes, 2, couples), V.FLOATS)
+            sums = T.alloc_local((most_tokens, most_groups, couples), V.FLOATS)
+            square_sums, squares = T.alloc_local((most_tokens,), V.FLOATS), T.alloc_local((2,), V.FLOATS)
+            for token in T.serial(own + (own & 1)):
+                square_sums[token] = V.splat(0.0)
+                for group, j in T.grid(own_groups, couples):
+                    sums[token, group, j] = V.splat(0.0)
+            for start, length in V.pieces(width, _COLUMNS):
+                for group in T.serial(own_groups):
+                    for j in T.serial(couples):
+                        logit = (lowest + group) * group_size + 2 * j
+                        one, next_one = V.keep(T.min(logit, logits - 1)), V.keep(T.min(logit + 1, logits - 1))
                         for offset, count in V.vectors(length):
-                            weights[V.div(offset, lanes), j] = V.load(fn[logit, start + offset], count)
+                            a, b = V.load(fn[one, start + offset], count), V.load(fn[next_one, start + offset], count)
+                            for parity in (0, 1):
+                                weights[V.div(offset, lanes), parity, j] = V.side_by_side(a, b, parity)
                     for half in T.serial(V.ceil_div(own, 2)):
                         t = V.keep(first + 2 * half)
                         other = V.keep(T.min(t + 1, tokens - 1))
-                        tile(x, (t, other), start, length, weights, sums, 2 * half, group * group_size, t + 2)
-                        if group == 0:
-                            squares[0] = sums[2 * half, per_pass]
-                            squares[1] = sums[2 * half + 1, per_pass]
+                        tile(x, (t, other), start, length, weights, sums, 2 * half, group)
+                        if lowest + group == 0:
+                            squares[0] = square_sums[2 * half]
+                            squares[1] = square_sums[2 * half + 1]
                             for offset, count in V.vectors(length):
                                 a, b = V.load(x[t, start + offset], count), V.load(x[other, start + offset], count)
                                 squares[0] = V.fma(a, a, squares[0])
                                 squares[1] = V.fma(b, b, squares[1])
-                            sums[2 * half, per_pass] = squares[0]
-                            sums[2 * half + 1, per_pass] = squares[1]
-                for token in T.serial(own):
-                    sqrsum[first + token] = V.total(sums[token, per_pass])
-                    for j in T.serial(T.min(per_pass, logits - turn * per_pass)):
-                        out_mul[first + token, turn * per_pass + j] = V.total(sums[token, j])
+                            square_sums[2 * half] = squares[0]
+                            square_sums[2 * half + 1] = squares[1]
+            for token in T.serial(own):
+                if lowest == 0:
+                    sqrsum[first + token] = V.total(square_sums[token])
+                for k in T.serial(V.keep(T.min(own_groups * group_size, logits - lowest * group_size))):
+                    both = sums[token, V.keep(V.div(k, group_size)), V.keep(V.mod(k, group_size) >> 1)]
+                    alone = V.side_by_side(both, V.splat(0.0), k & 1)
+                    out_mul[first + token, lowest * group_size + k] = V.total(alone)
 
     return project_forward
 

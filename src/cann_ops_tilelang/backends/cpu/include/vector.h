@@ -83,6 +83,10 @@ TL_INLINE float from_bits(int32_t a) {
   return result;
 }
 
+TL_INLINE Floats side_by_side(Floats a, Floats b, bool is_odd) {
+  return is_odd ? Floats(a.odd, b.odd) : Floats(a.even, b.even);
+}
+
 TL_INLINE Ints lane_indices() { return {2 * reg::iota(), 2 * reg::iota() + 1}; }
 
 // Entry `index & 15` of a table of sixteen.

@@ -3,12 +3,14 @@
 from torch import Tensor
 
 from cann_ops_tilelang.backends import cpu
+from cann_ops_tilelang.backends.cpu import isa
 from cann_ops_tilelang.runtime import Call
 
 _PROJECTION = "cann_ops_tilelang.mhc.cpu.projection"
 
 _MERGED_COLUMNS = 1024
 _FORWARD_TOKENS = 64  # they share the cost of reading `fn`
+_FORWARD_LOGITS = 24  # they share the cost of reading `x`
 _BACKWARD_WEIGHTS = 24 * 1024  # the elements of `fn` in a task, which keeps them and their sums in cache
 
 
@@ -23,9 +25,16 @@ def merge_backward(call: Call, fn: Tensor, *others: Tensor) -> None:
 
 def project_forward(call: Call, x: Tensor, fn: Tensor, out_mul: Tensor, sqrsum: Tensor) -> None:
     traffic, pairs = _as_traffic(x, fn), -(-len(x) // 2)
-    size = min(_FORWARD_TOKENS, 2 * -(-pairs // cpu.threads_for(pairs, traffic)))
-    kernel = cpu.kernel(_PROJECTION, "project_forward", x.dtype, len(fn), _FORWARD_TOKENS)
-    kernel(-(-len(x) // size), traffic, x, fn, out_mul, sqrsum, size)
+    # A group's sums for two tokens must stay in registers, of which AVX-512 has 32 and the others 16.
+    group_size = min(6 if isa.current() is isa.AVX512 else 4, len(fn) + len(fn) % 2)
+    groups, most_groups = -(-len(fn) // group_size), _FORWARD_LOGITS // group_size
+    threads = cpu.threads_for(pairs * groups, traffic)
+    # At few tokens, reading `fn` is most of the work, so the threads share the logits first.
+    span = min(most_groups, -(-groups // threads) if len(x) <= _FORWARD_TOKENS else groups)
+    across = -(-groups // span)
+    size = min(_FORWARD_TOKENS, 2 * -(-pairs // -(-threads // across)))
+    kernel = cpu.kernel(_PROJECTION, "project_forward", x.dtype, len(fn), _FORWARD_TOKENS, group_size, most_groups)
+    kernel(-(-len(x) // size) * across, traffic, x, fn, out_mul, sqrsum, size, span)
 
 
 def project_backward(
