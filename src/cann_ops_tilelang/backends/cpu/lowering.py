@@ -16,6 +16,8 @@ _PASSES = {
     "tl.disable_loop_unswitching": True,
     "tl.disable_safe_memory_legalize": True,
     "tl.disable_buffer_init_check": True,  # it cannot see what the dialect's stores write
+    # The compiler leaves some of these loops, and their arrays then live on the stack in all the others too.
+    "tl.UnrollLoop": {"explicit_unroll": True},
 }
 
 # The generator declares every helper again with C linkage, which overloads and templates cannot have.

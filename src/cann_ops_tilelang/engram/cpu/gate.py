@@ -92,7 +92,7 @@ def gate_backward(dtype: torch.dtype, streams: int, residual: bool) -> V.PrimFun
         with T.Kernel(1):
             grad_gate = T.alloc_local((streams,), V.FLOATS)
             grad_v = T.alloc_local((1,), V.FLOATS)
-            staged = T.alloc_local((V.RUN,), element)
+            staged = T.alloc_local((2, V.RUN), element)
             length = T.cast(hidden, "float32")
             for d, count in V.vectors(streams * hidden):
                 V.store(grad_w[task, 0, d], V.splat(0.0), count)
@@ -131,11 +131,12 @@ def gate_backward(dtype: torch.dtype, streams: int, residual: bool) -> V.PrimFun
                             direct = V.load(grad_out[t, h, d], count) if residual else V.splat(0.0)
                             grad_x = V.fma(grad_dot, V.fma(through_rx, x, w * k), direct)
                             grad_k = V.splat(grad_dot) * V.fma(through_rk, k, w * x)
-                            V.store(grad_hidden_states[t, h, d], grad_x, count, stream)
-                            V.store(staged[offset], grad_k, V.lanes())
+                            V.store(staged[0, offset], grad_x, V.lanes())
+                            V.store(staged[1, offset], grad_k, V.lanes())
                             V.store(
                                 grad_w[task, h, d], V.fma(grad_dot, x * k, V.load(grad_w[task, h, d], count)), count
                             )
-                        V.copy_run(grad_kv[t, h, start], staged[0], run, stream)
+                        V.copy_run(grad_hidden_states[t, h, start], staged[0, 0], run, stream)
+                        V.copy_run(grad_kv[t, h, start], staged[1, 0], run, stream)
 
     return gate_backward

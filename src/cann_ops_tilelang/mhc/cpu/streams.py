@@ -196,18 +196,19 @@ def recompute(dtype: torch.dtype, streams: int) -> V.PrimFunc:
             post = T.make_tensor(addresses[index, 2], (tokens, streams), "float32")
             comb = T.make_tensor(addresses[index, 3], (tokens, streams, streams), "float32")
             residual = T.make_tensor(addresses[index, 5], (tokens, streams, hidden), element)
-        rows = T.alloc_local((streams,), V.FLOATS)
+        rows, staged = T.alloc_local((streams,), V.FLOATS), T.alloc_local((V.RUN,), element)
         for first, run in V.pieces(length, V.RUN):
             for offset, count in V.vectors(run):
                 d = first + offset
                 for m in T.unroll(streams):
                     rows[m] = V.load(held[m, d], count)
-                V.store(layer_input[t, start + d], _collapse(pre, t, rows), count, stream)
+                V.store(staged[offset], _collapse(pre, t, rows), V.lanes())
                 if has_output:
                     V.prefetch(x[t, start + d + length])
                     layer_output = V.load(x[t, start + d], count)
                     for j in T.unroll(streams):
                         V.store(held[j, d], _next_stream(post, comb, t, j, layer_output, rows), count)
+            V.copy_run(layer_input[t, start + first], staged[0], run, stream)
             if has_output:
                 for j in T.serial(streams):
                     V.copy_run(residual[t, j, start + first], held[j, first], run, stream)
