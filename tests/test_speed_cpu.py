@@ -73,7 +73,8 @@ def test_ten_times_the_tokens(case, device, compare):
         calls[name] = partial(operator.function, **arguments)
         measure = memory_profiles.start_measuring("cpu")
         calls[name]()
-        peaks.append(measure() + sum(tensor.nbytes for _, tensor in tensors(arguments)) / 2**20)
+        peak = measure() * 2**20 + sum(tensor.nbytes for _, tensor in tensors(arguments))
+        peaks.append(max(peak, sizes[-1]))  # a small result may land in heap that is resident already
 
     def ratios(ours, tenth, copy, tenth_copy):
         return {"time": ours / tenth, "memory": peaks[1] / peaks[0], "time_of_copy": copy / tenth_copy}

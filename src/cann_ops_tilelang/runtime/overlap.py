@@ -1,9 +1,20 @@
 """Whether two tensors share memory."""
 
+from collections.abc import Iterable
 from types import SimpleNamespace
 
 import numpy
 from torch import Tensor
+
+
+def are_apart(tensors: Iterable[Tensor]) -> bool:
+    """Tell whether each tensor ends before the next begins. That is usual, and much cheaper than `refuse_overlap`."""
+    reach = 0
+    for start, end in sorted(map(_span, tensors)):
+        if start < reach:
+            return False
+        reach = end
+    return True
 
 
 def refuse_overlap(outputs: dict[str, Tensor], tensors: dict[str, Tensor]) -> None:

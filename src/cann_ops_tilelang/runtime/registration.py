@@ -12,7 +12,7 @@ from torch import Tensor
 
 from cann_ops_tilelang.backends.cpu.replay import Replayer
 from cann_ops_tilelang.runtime.call import Call, FakeCall, choose_backend, override
-from cann_ops_tilelang.runtime.overlap import refuse_overlap
+from cann_ops_tilelang.runtime.overlap import are_apart, refuse_overlap
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -86,19 +86,18 @@ def operator(
 
         def run(kind: type[Call], *arguments: Any) -> _Result:
             *own, backend, cores = arguments
-            return contract(kind(family, backend, cores, _common_device(_named(tensors, arguments))), *own)
+            return contract(kind(family, backend, cores, _common_device(tensors, arguments)), *own)
 
         replayer = Replayer(partial(run, Call), list(tensors.values()), lists)
         written = {key: tensors[key] for key in writes}
 
         def real(*arguments: Any) -> _Result:
-            if written:
-                outputs = _named(written, arguments)
-                refuse_overlap(outputs, _named(tensors, arguments))
+            if written and not are_apart(_listed(tensors, arguments)):
+                refuse_overlap(_named(written, arguments), _named(tensors, arguments))
             is_plain_cpu = is_replayable and arguments[-2] == "cpu" and override.allocator is None
             result = replayer.run(arguments) if is_plain_cpu else run(Call, *arguments)
             if written:
-                torch.autograd.graph.increment_version(outputs.values())
+                torch.autograd.graph.increment_version(_listed(written, arguments))
             return result
 
         library.define(_schema(name, types, writes, signature.return_annotation), tags=torch.Tag.pt2_compliant_tag)
@@ -137,8 +136,20 @@ def _schema(name: str, types: dict[str, _Type], writes: tuple[str, ...], returne
     return f"{name}({', '.join(parameters)}, str backend, int cores) -> ({outputs})"
 
 
-def _named(positions: dict[str, int], arguments: tuple[Any, ...]) -> dict[str, Tensor]:
+def _listed(positions: dict[str, int], arguments: tuple[Any, ...]) -> list[Tensor]:
     """Return the tensors at these positions, those in lists too."""
+    tensors = []
+    for position in positions.values():
+        value = arguments[position]
+        if type(value) is list:
+            tensors += value
+        elif value is not None:
+            tensors.append(value)
+    return tensors
+
+
+def _named(positions: dict[str, int], arguments: tuple[Any, ...]) -> dict[str, Tensor]:
+    """Return the same under their names, which only a message needs."""
     tensors = {}
     for name, position in positions.items():
         value = arguments[position]
@@ -149,10 +160,10 @@ def _named(positions: dict[str, int], arguments: tuple[Any, ...]) -> dict[str, T
     return tensors
 
 
-def _common_device(tensors: dict[str, Tensor]) -> torch.device:
-    first = next(iter(tensors))
-    device = tensors[first].device
-    for name, tensor in tensors.items():
-        if tensor.device != device:
-            raise ValueError(f"{name} must be on the device of {first}, {device}, got {tensor.device}")
-    return device
+def _common_device(positions: dict[str, int], arguments: tuple[Any, ...]) -> torch.device:
+    devices = [tensor.device for tensor in _listed(positions, arguments)]
+    for index, device in enumerate(devices):
+        if device != devices[0]:
+            names = list(_named(positions, arguments))
+            raise ValueError(f"{names[index]} must be on the device of {names[0]}, {devices[0]}, got {device}")
+    return devices[0]

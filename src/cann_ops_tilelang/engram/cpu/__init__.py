@@ -10,6 +10,7 @@ from cann_ops_tilelang.runtime import Call
 
 _GATE, _HASHING, _WEIGHTS = f"{__name__}.gate", f"{__name__}.hashing", f"{__name__}.weights"
 
+_FEWEST_SLICE_TOKENS = 16  # fewer save less than clearing and adding a slice's sums costs
 _HASHED_TOKENS_PER_TASK = 64
 _BYTES_PER_DIVISION = 64  # what memory moves in the time of one
 
@@ -63,7 +64,7 @@ def gate_backward(
     grad_hidden_states, grad_kv, grad_w_partial = gradients
     tokens, streams, hidden = grad_out.shape
     traffic, row_bytes = 5 * grad_out.nbytes, hidden * grad_out.itemsize
-    slices = cpu.threads_for(tokens, traffic)
+    slices = cpu.threads_for(tokens // _FEWEST_SLICE_TOKENS, traffic)
     sums = grad_w_partial if slices == 1 else cpu.empty((slices, streams, hidden), torch.float32)
     stream = cpu.should_stream(grad_hidden_states, row_bytes) and cpu.should_stream(grad_kv, row_bytes)
     kernel = cpu.kernel(_GATE, "gate_backward", grad_out.dtype, streams, residual)

@@ -1,7 +1,8 @@
 """Launchers of the kernels that mix the streams themselves."""
 
+from array import array
 from collections.abc import Sequence
-from itertools import zip_longest
+from itertools import chain, zip_longest
 
 import torch
 from torch import Tensor
@@ -44,8 +45,8 @@ def recompute(
     tokens, streams, hidden = initial.shape
     lists = [*([tensor.contiguous() for tensor in tensors] for tensors in saved), layer_inputs, residuals]
     by_layer = zip_longest(*([tensor.data_ptr() for tensor in tensors] for tensors in lists), fillvalue=0)
-    addresses = torch.tensor(list(by_layer), dtype=torch.int64, device="cpu")
-    traffic = initial.nbytes + sum(tensor.nbytes for tensors in lists for tensor in tensors)
+    addresses = torch.frombuffer(array("q", chain.from_iterable(by_layer)), dtype=torch.int64)
+    traffic = initial.nbytes * (1 + len(residuals)) + 2 * layer_inputs[0].nbytes * len(layer_inputs)
     stream = _should_stream([*residuals, *layer_inputs], hidden)
     kernel = cpu.kernel(_STREAMS, "recompute", initial.dtype, streams)
     kernel(tokens, traffic, initial, addresses, len(layer_inputs), len(residuals), stream)
