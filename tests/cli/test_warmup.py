@@ -97,6 +97,21 @@ def test_the_operators_need_no_other_kernel_at_any_token_count(target):
     assert ([case.id for definition, case in others.items() if definition not in kernels], refusals) == ([], [])
 
 
+@pytest.mark.parametrize(
+    ("cast", "tokens"),
+    [
+        ("token:group=32,scales=round-col", 2048),  # its scales are reordered
+        ("block:block=2x32,scales=round-col", 4096),
+        ("channel:height=1024,source=e4m3:round", 1024),  # its input is decoded first
+    ],
+)
+def test_the_ways_that_only_large_casts_take_are_warmed(cast, tokens):
+    calls = coverage.calls(coverage.select(["quant"]), coverage.Model([WIDTH], casts=[parse_cast(cast)]))
+    large = coverage.needs([benchmark.with_tokens(case, tokens) for case in calls], CPU).kernels
+    assert {"reorder", "dequantize"} & {definition.function for definition in large}
+    assert set(large) <= set(coverage.needs(calls, CPU).kernels)
+
+
 def test_every_operator_is_warmed_by_default():
     assert {case.operator for case in coverage.calls(coverage.select(), coverage.Model([WIDTH]))} == {
         *cases.operators()

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from cann_ops_tilelang.backends import cpu
+from cann_ops_tilelang.backends import cpu, dry_run
 from cann_ops_tilelang.quant.cpu.variants import (
     REORDERED_ROWS,
     TILE_BLOCKS,
@@ -103,7 +103,7 @@ def _cast(
     rows, columns = source.shape
     block_rows = min(block[0], period)
     tile_rows, tile_columns = _tile(block_rows, target.width, columns)
-    if isinstance(source, Quantized) and min(tile_rows, period) * min(tile_columns, columns) > TILE_ELEMENTS:
+    if isinstance(source, Quantized) and _is_too_large_to_hold(block[0], target.width, columns):
         pair, source = source, torch.empty(rows, columns, dtype=torch.float32, device="cpu")
         _dequantize(pair, source)  # the kernel has no room to decode such a tile
     kind: torch.dtype | Encoding
@@ -135,6 +135,12 @@ def _tile(block_rows: int, width: int, columns: int) -> tuple[int, int]:
     return max(down, 1) * block_rows, tile_columns
 
 
+def _is_too_large_to_hold(block_rows: int, width: int, columns: int) -> bool:
+    """It goes by whole blocks, so that the token count chooses no kernel."""
+    tile_rows, tile_columns = _tile(block_rows, width, columns)
+    return tile_rows * min(tile_columns, columns) > TILE_ELEMENTS
+
+
 def _encoding(element: Format, block: tuple[int, int], columns: int, dtype: torch.dtype, mx: bool = False) -> Encoding:
     # Each width is a kernel. Past the common ones, all blocks that span their rows share one.
     is_whole = block[1] >= columns and block[1] > 128
@@ -148,7 +154,7 @@ def _readable(source: Quantized) -> tuple[Tensor, Tensor, Encoding]:
 
 
 def _readable_scales(sf: Tensor, block: tuple[int, int]) -> Tensor:
-    if _has_adjacent_columns(sf) or (block[1] != 1 and sf.numel() < _FEWEST_REORDERED):
+    if _has_adjacent_columns(sf) or (block[1] != 1 and _are_few(sf)):
         return sf
     _reorder(sf, row_major := cpu.empty(sf.shape, sf.dtype))
     return row_major
@@ -156,11 +162,15 @@ def _readable_scales(sf: Tensor, block: tuple[int, int]) -> Tensor:
 
 @contextmanager
 def _writable_scales(sf: Tensor) -> Iterator[Tensor]:
-    if _has_adjacent_columns(sf) or sf.numel() < _FEWEST_REORDERED:
+    if _has_adjacent_columns(sf) or _are_few(sf):
         yield sf
     else:
         yield (row_major := cpu.empty(sf.shape, sf.dtype))
         _reorder(row_major, sf)
+
+
+def _are_few(sf: Tensor) -> bool:
+    return sf.numel() < _FEWEST_REORDERED and dry_run.state.wanted is None  # a dry run stands for every token count
 
 
 def _reorder(source: Tensor, target: Tensor) -> None:

@@ -5,7 +5,6 @@
 namespace tl::reg {
 
 TL_INLINE Float fma(Float a, Float b, Float c) { return _mm512_fmadd_ps(a, b, c); }
-TL_INLINE Float sqrt(Float a) { return _mm512_sqrt_ps(a); }
 TL_INLINE Float min(Float a, Float b) { return _mm512_min_ps(a, b); }
 TL_INLINE Float max(Float a, Float b) { return _mm512_max_ps(a, b); }
 

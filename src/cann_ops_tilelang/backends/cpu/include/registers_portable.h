@@ -4,9 +4,6 @@
 namespace tl::reg {
 
 TL_INLINE Float fma(Float a, Float b, Float c) { return a * b + c; }
-TL_INLINE Float sqrt(Float a) {
-  return Float{__builtin_sqrtf(a[0]), __builtin_sqrtf(a[1]), __builtin_sqrtf(a[2]), __builtin_sqrtf(a[3])};
-}
 TL_INLINE Float min(Float a, Float b) { return a < b ? a : b; }
 TL_INLINE Float max(Float a, Float b) { return a > b ? a : b; }
 
