@@ -102,6 +102,7 @@ def test_the_operators_need_no_other_kernel_at_any_token_count(target):
     [
         ("token:group=32,scales=round-col", 2048),  # its scales are reordered
         ("block:block=2x32,scales=round-col", 4096),
+        ("block:block=8x32,scales=round-col", 16384),
         ("channel:height=1024,source=e4m3:round", 1024),  # its input is decoded first
     ],
 )
@@ -127,7 +128,8 @@ def test_a_cast_is_named_by_its_options(target):
         ops.dynamic_mx_quant(x.view(2, 20, WIDTH), axis=1, dst_type=torch.float8_e5m2, scale_alg=1)
     casts = "--cast", "token:fmt=e2m1,group=32,scales=packed-col", "--cast", "mx:fmt=e5m2,axis=-2,scale_alg=1"
     listed = warmup("quant", "--width", WIDTH, "--dtype", "fp16", *casts, "--backend", target, "--dry-run").stdout
-    assert [f"{definition} for " in listed for definition in launched] == [True] * 3
+    assert len(launched) >= 3
+    assert [definition for definition in launched if f"{definition} for " not in listed] == []
 
 
 def test_a_dry_run_builds_nothing(folder):

@@ -136,10 +136,13 @@ def _layer_calls(operator: Operator, model: Model) -> Iterator[dict[str, Any]]:
 
 
 def _cast_calls(operator: Operator, model: Model) -> Iterator[dict[str, Any]]:
-    for cast, tokens, width, dtype in itertools.product(model.casts, _FEW_TOKENS, model.widths, model.dtypes):
+    for cast, width, dtype in itertools.product(model.casts, model.widths, model.dtypes):
         if (options := cast.get(operator.name)) is None:
             continue
         formats = options.get("fmt", "e2m1"), options.get("source", "")[:4]  # a lossless cast names none, and reads FP4
         if width % 2 and not {"e2m1", "e1m2"}.isdisjoint(formats):
             raise ValueError(f"{operator.name} needs an even width for 4-bit codes, got {width}")
-        yield {"shape": (tokens, width), "dtype": dtype, **options}
+        # Column-major scales differ from row-major ones only from the second row of blocks on.
+        two_rows = [options[name][0] + 1 for name in ("block", "x_block") if name in options]
+        for tokens in (*_FEW_TOKENS, *two_rows):
+            yield {"shape": (tokens, width), "dtype": dtype, **options}
