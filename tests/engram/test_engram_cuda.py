@@ -1,4 +1,4 @@
-"""The gate's backward on CUDA, whose blocks each sum over many tokens."""
+"""The gate on CUDA: how its rows are cut, and its backward, whose blocks each sum over many tokens."""
 
 import pytest
 import torch
@@ -7,8 +7,22 @@ import cann_ops_tilelang as ops
 from cann_ops_tilelang import config
 from cann_ops_tilelang.evaluation import cases, checking
 from cann_ops_tilelang.evaluation.case import Case, everywhere
+from cann_ops_tilelang.testing.params import for_case
 
 BACKWARD = cases.OPERATORS["engram_gate_bwd"]
+
+
+@pytest.mark.parametrize(
+    ("case", "device"),
+    [
+        for_case(Case(cases.OPERATORS["engram_gate_fwd"], everywhere(tokens=2, hidden=hidden)), backend, level)
+        for hidden, level in ((1536, 0), (2304, 1))
+        for backend in ("cuda-sim", "cuda")
+    ],
+    indirect=["device"],
+)
+def test_a_row_that_fills_its_threads_in_fewer_chunks_than_were_asked_for(case, device):
+    assert checking.case_faults(case, device) == []
 
 
 def test_a_graph_follows_the_sm_count():

@@ -41,7 +41,7 @@ class Row(NamedTuple):
 
     def has(self, chunk: Expr) -> Expr:
         """Tell whether this thread has a pack in a chunk."""
-        return True if self.packs % self.threads == 0 else chunk * self.threads + thread() < self.packs
+        return True if self.packs == self.chunks * self.threads else chunk * self.threads + thread() < self.packs
 
 
 def row(dtype: torch.dtype, width: int, most_threads: int = THREADS, chunks: int = 1) -> Row:
@@ -49,7 +49,8 @@ def row(dtype: torch.dtype, width: int, most_threads: int = THREADS, chunks: int
     pack = math.gcd(width, _PACK_BYTES // dtype.itemsize)
     packs = width // pack
     chunks = max(min(chunks, -(-packs // WARP)), -(-packs // most_threads))
-    return Row(element(dtype), pack, packs, -(-packs // (chunks * WARP)) * WARP, chunks)
+    threads = -(-packs // (chunks * WARP)) * WARP
+    return Row(element(dtype), pack, packs, threads, -(-packs // threads))  # whole warps may need fewer chunks
 
 
 def held_row(dtype: torch.dtype, width: int, chunks: int) -> Row:

@@ -1,0 +1,21 @@
+"""The helpers that the CUDA kernels share."""
+
+import importlib
+
+import pytest
+import torch
+
+
+@pytest.fixture
+def dialect():
+    return importlib.import_module("cann_ops_tilelang.backends.cuda.dialect")
+
+
+@pytest.mark.parametrize(("most_threads", "chunks"), [(128, 1), (256, 1), (512, 1), (512, 2), (512, 4)])
+def test_the_threads_of_a_row_have_its_packs_and_no_others(most_threads, chunks, dialect, monkeypatch):
+    for width in [*range(1, 600), *range(600, 20000, 8)]:
+        row = dialect.row(torch.bfloat16, width, most_threads, chunks)
+        assert row.threads <= most_threads
+        assert (row.chunks - 1) * row.threads < row.packs <= row.chunks * row.threads
+        monkeypatch.setattr(dialect, "thread", lambda last=row.threads - 1: last)
+        assert row.has(row.chunks - 1) == (row.column(row.chunks - 1) < width)
