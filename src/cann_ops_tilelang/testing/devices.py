@@ -36,7 +36,7 @@ def lack(backend: str) -> str:
     if backend == "cuda" and not (
         config.is_cuda_available() and torch.cuda.get_device_capability() >= LEAST_CAPABILITY
     ):
-        return "needs an NVIDIA GPU of sm_90 or later, and PyTorch sees none"
+        return "needs an NVIDIA GPU of sm_80 or later, and PyTorch sees none"
     return ""
 
 

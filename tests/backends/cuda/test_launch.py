@@ -142,8 +142,8 @@ def test_with_compilation_off_a_kernel_comes_only_from_tilelangs_cache(sample, g
 def test_a_gpu_that_is_too_old_or_too_small_is_named(sample, gpu):
     with pytest.raises(NotImplementedError, match="a block can have 101376"):
         cuda.Kernel(sample("staging", 227 * 256).definition)(gpu.tensor)
-    gpu.capability = 8, 6
-    with pytest.raises(RuntimeError, match=r"capability 9\.0 or later, got 8\.6"):
+    gpu.capability = 7, 5
+    with pytest.raises(RuntimeError, match=r"capability 8\.0 or later, got 7\.5"):
         cuda.Kernel(sample("staging", 227 * 256).definition)(gpu.tensor)
     assert gpu.events == []
 

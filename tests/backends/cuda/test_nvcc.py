@@ -14,7 +14,7 @@ from cann_ops_tilelang.evaluation.case import Case
 
 pytestmark = pytest.mark.sweep
 
-ARCHITECTURES = ["sm_90a", "sm_100a"]
+ARCHITECTURES = ["sm_80", "sm_89", "sm_90a", "sm_100a"]
 WIDTHS = 4096, 7168
 SIXTEEN_BYTES = r"(\.global)?(\.nc)?\.(v4\.[bsuf]32|v2\.[bsuf]64)"
 
@@ -106,7 +106,7 @@ def test_every_kernel_compiles_exactly_and_without_spills(family, architecture, 
 @pytest.mark.parametrize("operator", ["engram_gate_bwd", "mhc_multilayer_recompute", "per_block_cast_lossless"])
 def test_tilelangs_jit_builds_the_simulated_source(operator, nvcc):
     (kernel,) = kernels_of(at_width(benchmark.select(cases.operators([operator]), quick=True)[0], WIDTHS[-1]))
-    for capability in ((9, 0), (10, 0)):
+    for capability in ((8, 0), (9, 0), (10, 0)):
         assert kernel.compile(capability).get_kernel_source() == kernel.lowered.source
 
 

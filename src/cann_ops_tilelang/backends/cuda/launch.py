@@ -13,7 +13,7 @@ from cann_ops_tilelang.backends.cuda import lowering
 from cann_ops_tilelang.backends.cuda.simulator.program import SHARED_BYTES, Program
 from cann_ops_tilelang.backends.definition import Definition
 
-LEAST_CAPABILITY = 9, 0
+LEAST_CAPABILITY = 8, 0
 _ALIGNMENT = 16
 
 
@@ -73,8 +73,8 @@ def architecture(capability: tuple[int, int]) -> str:
     """Return nvcc's name for a compute capability, if it is one that the kernels are for."""
     major, minor = capability
     if capability < LEAST_CAPABILITY:
-        raise RuntimeError(f"the CUDA kernels need a GPU of compute capability 9.0 or later, got {major}.{minor}")
-    return f"sm_{major}{minor}a"
+        raise RuntimeError(f"the CUDA kernels need a GPU of compute capability 8.0 or later, got {major}.{minor}")
+    return f"sm_{major}{minor}{'a' if major >= 9 else ''}"
 
 
 def is_aligned(tensor: Tensor) -> bool:
