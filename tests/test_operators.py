@@ -1,7 +1,5 @@
 """Every case of the list against its reference, on every back end."""
 
-from contextlib import nullcontext, suppress
-
 import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
@@ -20,30 +18,28 @@ each_operator = pytest.mark.parametrize("operator", list(map(for_operator, OPERA
 
 
 def on_the_cpu():
-    """Level 0 has every case on the fastest instruction set, and each operator's last one on the others."""
+    """Level 0 has every case on the fastest instruction set, and the smoke tests on the others."""
     for case in CHECKS:
         yield for_case(case, isa=None)
         for name in ("avx2", "portable"):
-            is_last = case.variant is case.operator.checks[-1]
-            yield for_case(case, level=0 if is_last else 2 if case.variant.portable else 1, isa=name)
+            yield for_case(case, level=0 if case.variant.is_smoke_test else 2 if case.variant.portable else 1, isa=name)
 
 
 def on_ascend():
-    """The cases take the core counts in turn. Level 0 simulates an operator's first four, which share a kernel."""
-    for case in CHECKS:
-        index = case.operator.checks.index(case.variant)
+    """The cases take the core counts in turn."""
+    for index, case in enumerate(CHECKS):
+        level = 0 if case.variant.is_smoke_test else 1
         for position, cores in enumerate(["all", 16, 1]):
             is_its_turn = index % 3 == position
-            yield for_case(case, "ascend-sim", level=2 if not is_its_turn else 0 if index < 4 else 1, cores=cores)
+            yield for_case(case, "ascend-sim", level=level if is_its_turn else 2, cores=cores)
             yield for_case(case, "ascend", level=0 if is_its_turn else 2, cores=cores)
         for backend in ("ascend-sim", "ascend"):
-            yield for_case(case, backend, level=1 if index == 2 else 2, cores="fewer")
+            yield for_case(case, backend, level=level + 1, cores="fewer")
 
 
 def on_cuda():
-    """Most widths are a kernel of their own. Level 0 simulates an operator's case without tokens, and one with many."""
     for case in CHECKS:
-        yield for_case(case, "cuda-sim", level=0 if case.operator.checks.index(case.variant) in (0, 2) else 1)
+        yield for_case(case, "cuda-sim", level=0 if case.variant.is_smoke_test else 1)
         yield for_case(case, "cuda", level=0 if case.variant.portable else 1)
 
 
@@ -55,12 +51,6 @@ def with_tokens(operator, tokens):
 def run(operator, arguments):
     own = map_tensors(lambda _, tensor: tensor.clone(), arguments)
     return operator.outputs(own, operator.function(**own))
-
-
-def assert_right_or_refused(case, device, seed):
-    """A case that is not portable may lie beyond a kernel's limits, and then a refusal is the right answer."""
-    with nullcontext() if case.variant.portable else suppress(NotImplementedError):
-        assert checking.case_faults(case, device, seed) == []
 
 
 def test_every_public_operator_is_in_the_list():
@@ -82,12 +72,12 @@ def test_ascend(case, device, cores, monkeypatch, seed):
     available = config.get_num_vector_cores()
     count = {"all": available, "fewer": available - 2 * 19}.get(cores, cores)
     monkeypatch.setenv("OPS_TILELANG_NUM_VECTOR_CORES", str(max(count, case.parameters.get("partials", 1))))
-    assert_right_or_refused(case, device, seed)
+    assert checking.case_faults(case, device, seed) == []
 
 
 @pytest.mark.parametrize(("case", "device"), list(on_cuda()), indirect=["device"])
 def test_cuda(case, device, seed):
-    assert_right_or_refused(case, device, seed)
+    assert checking.case_faults(case, device, seed) == []
 
 
 LARGE_AT_LEVEL_0 = ("engram_gate_bwd", "mhc_post_forward", "per_token_cast", "cast_back")
@@ -96,17 +86,8 @@ LARGE_AT_LEVEL_0 = ("engram_gate_bwd", "mhc_post_forward", "per_token_cast", "ca
 @pytest.mark.parametrize("operator", [for_operator(each, int(each.name not in LARGE_AT_LEVEL_0)) for each in OPERATORS])
 def test_large_results_match(operator, seed):
     """These pass the sizes at which results are pooled and streamed, and work is shared between threads."""
-    assert checking.case_faults(with_tokens(operator, 2049 if operator.tolerance is None else 300), CPU, seed) == []
-
-
-@each_operator
-def test_a_repeated_small_call_follows_its_own_tensors(operator):
-    case = with_tokens(operator, 3)
-    for seed in range(3):
-        arguments = case.arguments(seed)
-        actual = run(operator, arguments)
-        for name, expected in checking.expected_outputs(operator, arguments).items():
-            assert compare.judge(operator, arguments, name, actual[name], expected) == ""
+    case = with_tokens(operator, 2049 if operator.tolerance is None else 300)
+    assert checking.faults(operator, case.arguments(seed), CPU) == []
 
 
 @each_operator

@@ -119,7 +119,7 @@ def test_a_missing_compiler_is_named(monkeypatch):
 
 
 def test_the_key_covers_the_toolchain_and_the_processor(monkeypatch):
-    kernel = importlib.import_module("cann_ops_tilelang.backends.cpu.kernel")
+    kernel = importlib.import_module("cann_ops_tilelang.backends.cpu.launch")
     monkeypatch.setattr(cache, "fetch", lambda name, key, build: repr(key))
     expand = definition.Definition("cann_ops_tilelang.mhc.cpu.expand", "expand_forward", (1,))
     keys = [kernel._fetch(expand, isa.PORTABLE), kernel._fetch(expand, isa.AVX2)]

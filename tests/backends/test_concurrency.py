@@ -12,15 +12,15 @@ import torch
 from torch.utils.data import DataLoader
 
 import cann_ops_tilelang as ops
-from cann_ops_tilelang.backends import locks
+from cann_ops_tilelang.backends import dry_run, locks
 from cann_ops_tilelang.backends.cpu import memory
-from cann_ops_tilelang.evaluation import coverage
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork", "ignore:This DataLoader will create")
 
 FIRST_CALLS = """
 import torch, cann_ops_tilelang as ops
 from concurrent.futures import ThreadPoolExecutor
+from cann_ops_tilelang.backends import dry_run
 from cann_ops_tilelang.evaluation import targets
 
 def call(target):
@@ -103,7 +103,7 @@ def test_no_two_threads_get_the_same_pooled_memory():
 
 def test_a_simulation_and_a_dry_run_hold_for_their_own_thread():
     x = torch.randn(5, 128, dtype=torch.bfloat16)
-    with ops.simulate("cuda") as record, coverage.listing_kernels() as listed, ThreadPoolExecutor(1) as pool:
+    with ops.simulate("cuda") as record, dry_run.listing() as listed, ThreadPoolExecutor(1) as pool:
         result = pool.submit(round_trip, x).result()
     assert (record.launches, listed) == ([], [])
     assert torch.equal(result, round_trip(x))

@@ -7,8 +7,10 @@ from typer.testing import CliRunner
 
 import cann_ops_tilelang as ops
 from cann_ops_tilelang import nn
+from cann_ops_tilelang.backends import dry_run
 from cann_ops_tilelang.cli import app
 from cann_ops_tilelang.evaluation import benchmark, building, cases, coverage, targets
+from cann_ops_tilelang.evaluation.case import Model
 from cann_ops_tilelang.evaluation.cast_options import parse_cast
 from cann_ops_tilelang.nn import functional
 
@@ -75,11 +77,11 @@ def run_every_layer(tokens, streams, dtype):
     ("streams", "dtype"), [(4, "bf16"), pytest.param(1, "fp32", marks=pytest.mark.level(1))], ids=str
 )
 def test_the_layers_need_no_other_kernel_at_any_token_count(target, streams, dtype):
-    model = coverage.Model([WIDTH], [streams], [dtype])
+    model = Model([WIDTH], [streams], [dtype])
     for trains in (False, True):
         with targets.running_on(target):
             kernels, refusals = coverage.needs(coverage.calls(coverage.select(backward=trains), model), CPU)
-            with torch.set_grad_enabled(trains), coverage.listing_kernels() as launched:
+            with torch.set_grad_enabled(trains), dry_run.listing() as launched:
                 for tokens in (1, 16, 2049):
                     run_every_layer(tokens, streams, {"bf16": torch.bfloat16, "fp32": torch.float32}[dtype])
         assert (list(map(str, set(launched) - set(kernels))), refusals) == ([], [])
@@ -89,7 +91,7 @@ def test_the_layers_need_no_other_kernel_at_any_token_count(target, streams, dty
 @each_target
 @pytest.mark.level(1)
 def test_the_operators_need_no_other_kernel_at_any_token_count(target):
-    calls = coverage.calls(cases.operators(), coverage.Model([WIDTH], casts=list(map(parse_cast, CASTS))))
+    calls = coverage.calls(cases.operators(), Model([WIDTH], casts=list(map(parse_cast, CASTS))))
     resized = (benchmark.with_tokens(case, tokens) for case in calls for tokens in (0, 2, 16, 129, 1025))
     with targets.running_on(target):
         kernels, refusals = coverage.needs(calls, CPU)
@@ -107,22 +109,25 @@ def test_the_operators_need_no_other_kernel_at_any_token_count(target):
     ],
 )
 def test_the_ways_that_only_large_casts_take_are_warmed(cast, tokens):
-    calls = coverage.calls(coverage.select(["quant"]), coverage.Model([WIDTH], casts=[parse_cast(cast)]))
+    calls = coverage.calls(coverage.select(["quant"]), Model([WIDTH], casts=[parse_cast(cast)]))
     large = coverage.needs([benchmark.with_tokens(case, tokens) for case in calls], CPU).kernels
     assert {"reorder", "dequantize"} & {definition.function for definition in large}
     assert set(large) <= set(coverage.needs(calls, CPU).kernels)
 
 
 def test_every_operator_is_warmed_by_default():
-    assert {case.operator for case in coverage.calls(coverage.select(), coverage.Model([WIDTH]))} == {
-        *cases.operators()
-    }
+    assert {
+        case.operator
+        for case in coverage.calls(
+            coverage.select(), Model([WIDTH], casts=list(map(parse_cast, coverage.DEFAULT_CASTS)))
+        )
+    } == {*cases.operators()}
 
 
 @each_target
 def test_a_cast_is_named_by_its_options(target):
     x, flags = torch.zeros(40, WIDTH, dtype=torch.float16), {"round_sf": True, "use_packed_ue8m0": True}
-    with targets.running_on(target), coverage.listing_kernels() as launched:
+    with targets.running_on(target), dry_run.listing() as launched:
         pair = ops.per_token_cast(x, "e2m1", 32, use_tma_aligned_col_major_sf=True, **flags)
         ops.per_token_cast_back(pair, "fp16", 32)
         ops.dynamic_mx_quant(x.view(2, 20, WIDTH), axis=1, dst_type=torch.float8_e5m2, scale_alg=1)

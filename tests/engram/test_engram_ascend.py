@@ -97,12 +97,20 @@ def test_one_kernel_serves_all_token_counts_widths_and_cores(name):
 
 BF16, FP32 = torch.bfloat16, torch.float32
 KERNELS = [
-    *(("weights", function, dtype) for function in ("fused_weight", "grad_w_reduce") for dtype in (BF16, FP32)),
-    *(("forward", "gate_forward", BF16, save, residual) for save in (True, False) for residual in (True, False)),
-    ("forward", "gate_forward", FP32, True, True),
-    *(("backward", "gate_backward", BF16, 4, versions, residual) for versions in (3, 2) for residual in (True, False)),
-    *(("backward", "gate_backward", BF16, streams, 3, True) for streams in (1, 3, 8)),
-    ("backward", "gate_backward", FP32, 4, 3, True),
+    *(
+        (f"engram_{function}", function, dtype)
+        for function in ("fused_weight", "grad_w_reduce")
+        for dtype in (BF16, FP32)
+    ),
+    *(("gate_forward", "gate_forward", BF16, save, residual) for save in (True, False) for residual in (True, False)),
+    ("gate_forward", "gate_forward", FP32, True, True),
+    *(
+        ("gate_backward", "gate_backward", BF16, 4, versions, residual)
+        for versions in (3, 2)
+        for residual in (True, False)
+    ),
+    *(("gate_backward", "gate_backward", BF16, streams, 3, True) for streams in (1, 3, 8)),
+    ("gate_backward", "gate_backward", FP32, 4, 3, True),
 ]
 
 

@@ -6,7 +6,7 @@ import torch
 from cann_ops_tilelang import engram, simulate
 from cann_ops_tilelang.backends import ascend
 from cann_ops_tilelang.engram import reference
-from cann_ops_tilelang.engram.ascend import hash_tiling
+from cann_ops_tilelang.engram.ascend import engram_hash
 
 from ..backends.ascend import kernel_checks as checks
 
@@ -29,7 +29,7 @@ def test_the_edges_of_the_tiles(parameters):
 
 @pytest.mark.level(1)
 def test_the_most_layers():
-    checks.assert_matches_reference(HASH, 2, tokens=1, longest=2, layers=hash_tiling.MAX_TABLES, tables=1)
+    checks.assert_matches_reference(HASH, 2, tokens=1, longest=2, layers=engram_hash.MAX_TABLES, tables=1)
 
 
 @pytest.mark.parametrize("size", [0, -1, -(2**31)])
@@ -64,7 +64,7 @@ def test_one_kernel_gives_a_token_the_same_indices_in_any_batch_on_any_cores():
 @pytest.mark.sweep
 @checks.each_target
 def test_the_kernel_lowers_within_ub(target):
-    lowered = checks.assert_lowers_within_ub(target, "engram.ascend.hashing", "ngram_hash")
+    lowered = checks.assert_lowers_within_ub(target, "engram.ascend.engram_hash", "ngram_hash")
     assert lowered.ub_bytes <= ascend.UB_BYTES_WITH_SIMT
 
 

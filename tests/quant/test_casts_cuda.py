@@ -4,12 +4,12 @@ import pytest
 import torch
 
 import cann_ops_tilelang as ops
+from cann_ops_tilelang.backends.allocation import allocating_with
 from cann_ops_tilelang.backends.cuda import SimulatorFault
 from cann_ops_tilelang.evaluation import cases, checking
 from cann_ops_tilelang.evaluation.case import Case, everywhere
 from cann_ops_tilelang.evaluation.fences import Fences
 from cann_ops_tilelang.quant import reference
-from cann_ops_tilelang.runtime.call import allocating_with
 from cann_ops_tilelang.testing.params import for_backend, for_case
 
 on_cuda = pytest.mark.parametrize("device", list(map(for_backend, ["cuda-sim", "cuda"])), indirect=True)

@@ -1,18 +1,20 @@
 """What the kernels of Ascend and CUDA share: TileLang's JIT on the device, and the simulator on the CPU."""
 
 import functools
+import importlib  # TRANSITION
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, ParamSpec, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from cann_ops_tilelang import config
-from cann_ops_tilelang.backends import cache, dry_run, locks
+from cann_ops_tilelang.backends import cache, dry_run, locks, toolchain
 from cann_ops_tilelang.backends.definition import Definition
 from cann_ops_tilelang.backends.simulator.driver import Program
 
+_Parameters = ParamSpec("_Parameters")
 _Kernel = TypeVar("_Kernel", bound="Kernel")
 
 
@@ -62,22 +64,33 @@ class Kernel(ABC):
         return self._program
 
     def _compile_once(self, key: Hashable, compile_kernel: Callable[[], Callable[..., Any]]) -> Callable[..., Any]:
+        toolchain.load()
         with locks.tilelang:
             if key not in self._compiled:
                 self._compiled[key] = compile_kernel()
             return self._compiled[key]
 
     def _jit(self, prim_func: Any, target: Any, **options: Any) -> Callable[..., Any]:
-        """Do what `tilelang.compile` does, but only from TileLang's cache while compilation is switched off."""
+        """Do what `tilelang.compile` does, but only from TileLang's cache where nothing may be built."""
         import tilelang
 
-        if config.is_compilation_allowed():
+        is_capturing = self._is_capturing()
+        if config.is_compilation_allowed() and not is_capturing:
             return tilelang.compile(prim_func, target=target, **options)
         found = _cached_by_tilelang(prim_func, target, **options)
+        if found is None and is_capturing:
+            raise RuntimeError(
+                f"the kernel {self.definition} cannot be built while a graph is being captured; "
+                "make the same call once before the capture, or run `ops-tilelang warmup`"
+            )
         if found is None:
             place = f"TileLang's cache {tilelang.env.TILELANG_CACHE_DIR}"
             raise cache.CompilationRefused.of(f"{self.definition} for {self.device_type}", place)
         return found
+
+    def _is_capturing(self) -> bool:
+        device = getattr(torch, self.device_type, None)  # a kernel can be compiled on a machine without one
+        return device is not None and device.is_available() and device.is_current_stream_capturing()
 
     @abstractmethod
     def _new_program(self) -> Program[Any]:
@@ -91,16 +104,23 @@ class Kernel(ABC):
     def _launch(self, device: torch.device, arguments: Sequence[Any]) -> None:
         """Queue a run on the device's current stream."""
 
+    @classmethod
+    def of(cls: type[_Kernel], factory: Callable[_Parameters, Any], *old: Any) -> Callable[_Parameters, _Kernel]:
+        """Decorate a function that returns a `T.prim_func`, so that it returns that as a kernel."""
+        if isinstance(factory, str):  # TRANSITION
+            return _made(cls, Definition.of(getattr(importlib.import_module(factory), old[0]), *old[1:]))
 
-def memoised(kind: type[_Kernel]) -> Callable[..., _Kernel]:
-    """Return a back end's function `kernel`."""
+        @functools.lru_cache(maxsize=None, typed=True)
+        @functools.wraps(factory)
+        def load(*arguments: Any, **keywords: Any) -> _Kernel:
+            return _made(cls, Definition.of(factory, *arguments, **keywords))
 
-    @functools.lru_cache(maxsize=None, typed=True)
-    def kernel(module: str, function: str, *parameters: Any) -> _Kernel:
-        """Return the kernel whose `T.prim_func` is `module.function(*parameters)`."""
-        return kind(Definition(module, function, parameters))
+        return cast(Callable[_Parameters, _Kernel], load)
 
-    return kernel
+
+@functools.cache
+def _made(kind: Any, definition: Definition) -> Any:
+    return kind(definition)
 
 
 def _cached_by_tilelang(

@@ -8,13 +8,14 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-import tilelang.language as T
-from tvm.tirx.script.builder import arg
+from cann_ops_tilelang.backends.deferred import Deferred, builder
+
+T = Deferred("tilelang.language")
 
 
 def parameters(lists: int, length: int) -> list[list[Any]]:
     """Append a parameter for each place of each list to the kernel that is being traced."""
-    return [[arg(f"address_{number}_{place}", T.int64()) for place in range(length)] for number in range(lists)]
+    return [[builder.arg(f"address_{number}_{place}", T.int64()) for place in range(length)] for number in range(lists)]
 
 
 def tensor(addresses: Sequence[Any], place: Any, shape: Sequence[Any], element: str) -> Any:

@@ -16,10 +16,7 @@ state = _State()
 
 @contextmanager
 def listing() -> Iterator[list[Definition]]:
-    """Make this thread's launches add their kernel to the list that is yielded, and do nothing else.
-
-    The caller must keep the CPU's calls from `replay`, which would record that they launch nothing.
-    """
+    """Make this thread's launches add their kernel to the list that is yielded, and do nothing else."""
     outer = state.wanted
     wanted = state.wanted = []
     try:

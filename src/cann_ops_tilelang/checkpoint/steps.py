@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from cann_ops_tilelang.checkpoint.cpu import squares
+from cann_ops_tilelang.checkpoint.cpu.sums import squares
 from cann_ops_tilelang.checkpoint.schemes import Scheme, scale_shape
 from cann_ops_tilelang.checkpoint.shards import DTYPES, Entry, Stored, Writer
 

@@ -12,7 +12,7 @@ from cann_ops_tilelang.backends import cache
 from cann_ops_tilelang.backends.definition import Definition
 from cann_ops_tilelang.cli import common
 from cann_ops_tilelang.evaluation import building, coverage, targets
-from cann_ops_tilelang.evaluation.case import Case
+from cann_ops_tilelang.evaluation.case import Case, Model
 from cann_ops_tilelang.evaluation.cast_options import parse_cast
 
 _MOST_DEFAULT_JOBS = 8  # each holds PyTorch, TileLang and a compiler in memory
@@ -65,11 +65,11 @@ def warmup(
         given: dict[str, Any] = {
             "streams": streams,
             "dtypes": [dtype.value for dtype in dtypes or ()],
-            "casts": list(map(parse_cast, casts or ())),
+            "casts": list(map(parse_cast, casts or coverage.DEFAULT_CASTS)),
             "sinkhorn_iters": sinkhorn_iters,
             "ngrams": list(map(_parse_ngram, ngrams or ())),
         }
-        model = coverage.Model(widths, **{name: values for name, values in given.items() if values})
+        model = Model(widths, **{name: values for name, values in given.items() if values})
         calls = coverage.calls(coverage.select(names or (), backward=not forward_only), model)
         _require_calls(names or (), calls)
         with targets.running_on(backend.value) as device:

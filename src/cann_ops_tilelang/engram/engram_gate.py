@@ -3,7 +3,18 @@
 import torch
 from torch import Tensor
 
-from cann_ops_tilelang.runtime import Call, check, operator
+from cann_ops_tilelang.engram.ascend import engram_gate as ascend
+from cann_ops_tilelang.engram.cpu import engram_gate as cpu
+from cann_ops_tilelang.engram.cuda import engram_gate as cuda
+from cann_ops_tilelang.runtime import Call, Launchers, Limit, check, gradient_of, operator
+
+STREAMS = Limit("stream count", cpu=64, ascend=64, cuda=64)
+BACKWARD_STREAMS = Limit("stream count", cpu=64, ascend=ascend.MOST_BACKWARD_STREAMS, cuda=64)
+
+_STATISTICS = "dot", "gate_score", "rstd_x", "rstd_k"
+_PARTIALS = {"cpu": cpu.partials, "ascend": ascend.partials, "cuda": cuda.partials}
+_launch_forward = Launchers(cpu=cpu.forward, ascend=ascend.forward, cuda=cuda.forward)
+_launch_backward = Launchers(cpu=cpu.backward, ascend=ascend.backward, cuda=cuda.backward)
 
 
 def engram_gate_fwd(
@@ -40,10 +51,12 @@ def engram_gate_fwd(
 
     Returns:
         `(output, dot, gate_score, rstd_x, rstd_k)`. The output is like `hidden_states`. The statistics are
-        `(tokens, streams)` fp32, or `None`.
+        `(tokens, streams)` fp32, or `None`. Only the output is differentiable.
     """
     eps, clamp_value = _bool_as_real(eps), _bool_as_real(clamp_value)
-    return _engram_gate_fwd(hidden_states, kv, weight_fused, eps, clamp_value, save_for_backward, residual)
+    output, *saved = _engram_gate_fwd(hidden_states, kv, weight_fused, eps, clamp_value, save_for_backward, residual)
+    dot, gate_score, rstd_x, rstd_k = saved or (None, None, None, None)
+    return output, dot, gate_score, rstd_x, rstd_k
 
 
 def engram_gate_bwd(
@@ -93,15 +106,25 @@ def _engram_gate_fwd(
     clamp_value: float,
     save_for_backward: bool,
     residual: bool,
-) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None]:
-    shape = _check_inputs(hidden_states, kv, weight_fused, clamp_value)
+) -> list[Tensor]:
+    tokens, streams, _ = shape = _check_inputs(hidden_states, kv, weight_fused, clamp_value)
     check.not_negative("eps", eps)
+    STREAMS.require(call, streams)
     output = call.empty(shape, hidden_states.dtype)
-    per_stream = shape[0], shape[1]
-    statistics = [call.empty(per_stream, torch.float32) if save_for_backward else None for _ in range(4)]
-    call.launch("gate_forward", hidden_states, kv, weight_fused, output, statistics, eps, clamp_value, residual)
-    dot, gate_score, rstd_x, rstd_k = statistics
-    return output, dot, gate_score, rstd_x, rstd_k
+    statistics = [call.empty((tokens, streams), torch.float32) for _ in _STATISTICS if save_for_backward]
+    if tokens:
+        _launch_forward(
+            call,
+            hidden_states=hidden_states,
+            kv=kv,
+            weight_fused=weight_fused,
+            output=output,
+            statistics=statistics,
+            eps=eps,
+            clamp_value=clamp_value,
+            residual=residual,
+        )
+    return [output, *statistics]
 
 
 @operator(needs_cores=True)
@@ -121,17 +144,52 @@ def _engram_gate_bwd(
     tokens, streams, hidden = shape = _check_inputs(hidden_states, kv, weight_fused, clamp_value)
     check.tensor("grad_out", grad_out, (hidden_states.dtype,), shape)
     statistics = dot, gate_score, rstd_x, rstd_k
-    for name, statistic in zip(("dot", "gate_score", "rstd_x", "rstd_k"), statistics, strict=True):
+    for name, statistic in zip(_STATISTICS, statistics, strict=True):
         check.tensor(name, statistic, check.FP32, (tokens, streams))
-    gradients = (
-        call.empty(shape, hidden_states.dtype),
-        call.empty(kv.shape, kv.dtype),
-        call.empty((call.kernels.gate_partials(call.cores, streams), streams, hidden), torch.float32),
+    BACKWARD_STREAMS.require(call, streams)
+    grad_hidden_states, grad_kv = call.empty(shape, hidden_states.dtype), call.empty(kv.shape, kv.dtype)
+    grad_w_partial = call.empty((_PARTIALS[call.backend](call.cores, streams), streams, hidden), torch.float32)
+    if tokens:
+        _launch_backward(
+            call,
+            grad_out=grad_out,
+            hidden_states=hidden_states,
+            kv=kv,
+            weight_fused=weight_fused,
+            statistics=statistics,
+            grad_hidden_states=grad_hidden_states,
+            grad_kv=grad_kv,
+            grad_w_partial=grad_w_partial,
+            clamp_value=clamp_value,
+            residual=residual,
+        )
+    else:
+        grad_w_partial.zero_()
+    return grad_hidden_states, grad_kv, grad_w_partial
+
+
+@gradient_of(_engram_gate_fwd, "output", *_STATISTICS)
+def _gradient(
+    grad_out: Tensor,
+    *,
+    hidden_states: Tensor,
+    kv: Tensor,
+    weight_fused: Tensor,
+    eps: float,
+    clamp_value: float,
+    residual: bool,
+    dot: Tensor | None,
+    gate_score: Tensor,
+    rstd_x: Tensor,
+    rstd_k: Tensor,
+) -> tuple[Tensor, Tensor, Tensor]:
+    inputs = hidden_states, kv, weight_fused
+    if dot is None:  # the forward was told to save nothing
+        _, dot, gate_score, rstd_x, rstd_k = _engram_gate_fwd(*inputs, eps, clamp_value, True, residual)
+    grad_hidden_states, grad_kv, grad_w_partial = _engram_gate_bwd(
+        grad_out, *inputs, dot, gate_score, rstd_x, rstd_k, clamp_value, residual
     )
-    call.launch(
-        "gate_backward", grad_out, hidden_states, kv, weight_fused, statistics, gradients, clamp_value, residual
-    )
-    return gradients
+    return grad_hidden_states, grad_kv, grad_w_partial.sum(0)
 
 
 def _check_inputs(hidden_states: Tensor, kv: Tensor, weight_fused: Tensor, clamp_value: float) -> torch.Size:

@@ -2,7 +2,12 @@
 
 from torch import Tensor
 
-from cann_ops_tilelang.runtime import Call, check, operator
+from cann_ops_tilelang.engram.ascend import engram_grad_w_reduce as ascend
+from cann_ops_tilelang.engram.cpu import engram_grad_w_reduce as cpu
+from cann_ops_tilelang.engram.cuda import engram_grad_w_reduce as cuda
+from cann_ops_tilelang.runtime import Call, Launchers, check, operator
+
+_launch = Launchers(cpu=cpu.reduce, ascend=ascend.reduce, cuda=cuda.reduce)
 
 
 def engram_grad_w_reduce(
@@ -43,4 +48,11 @@ def _engram_grad_w_reduce(
     check.tensor("weight_embed", weight_embed, (weight_hidden.dtype,), shape)
     check.output("grad_weight_hidden", grad_weight_hidden, check.FP32, shape)
     check.output("grad_weight_embed", grad_weight_embed, check.FP32, shape)
-    call.launch("grad_w_reduce", grad_w_partial, weight_hidden, weight_embed, grad_weight_hidden, grad_weight_embed)
+    _launch(
+        call,
+        grad_w_partial=grad_w_partial,
+        weight_hidden=weight_hidden,
+        weight_embed=weight_embed,
+        grad_weight_hidden=grad_weight_hidden,
+        grad_weight_embed=grad_weight_embed,
+    )

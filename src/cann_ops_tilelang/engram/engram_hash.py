@@ -3,7 +3,15 @@
 import torch
 from torch import Tensor
 
-from cann_ops_tilelang.runtime import Call, check, operator
+from cann_ops_tilelang.engram.ascend import engram_hash as ascend
+from cann_ops_tilelang.engram.cpu import engram_hash as cpu
+from cann_ops_tilelang.engram.cuda import engram_hash as cuda
+from cann_ops_tilelang.runtime import Call, Launchers, Limit, check, operator
+
+LONGEST = Limit("longest n-gram", cpu=64, ascend=64, cuda=64)
+TABLES = Limit("count of tables for each n-gram length", cpu=1024, ascend=1024, cuda=1024)
+
+_launch = Launchers(cpu=cpu.forward, ascend=ascend.forward, cuda=cuda.forward)
 
 _INT32, _INT64 = (torch.int32,), (torch.int64,)
 
@@ -43,7 +51,16 @@ def _engram_hash(
     check.not_empty("vocab_sizes", vocab_sizes.shape)
     check.tensor("multipliers", multipliers, _INT64, (layers, longest))
     check.tensor("offsets", offsets, _INT32, (layers, (longest - 1) * tables))
+    LONGEST.require(call, longest)
+    TABLES.require(call, tables)
     indices = call.empty((layers, tokens, (longest - 1) * tables), torch.int32)
     if tokens:
-        call.launch("ngram_hash", ngram_token_ids, multipliers, vocab_sizes, offsets, indices)
+        _launch(
+            call,
+            ngram_token_ids=ngram_token_ids,
+            multipliers=multipliers,
+            vocab_sizes=vocab_sizes,
+            offsets=offsets,
+            indices=indices,
+        )
     return indices

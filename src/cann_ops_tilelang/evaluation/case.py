@@ -1,14 +1,19 @@
 """What the case list is made of."""
 
+import dataclasses
+import itertools
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
+from cann_ops_tilelang.runtime.call import BACKENDS, Limit
+
 Arguments = dict[str, Any]
+Parameters = Mapping[str, Any]
 Layout = Literal["dense", "spaced", "transposed"]
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -23,7 +28,9 @@ class Variant:
     layout: Layout = "dense"
     """How the inputs lie in memory: contiguous, with gaps between rows and an offset, or with the axes reversed."""
     portable: bool = True
-    """Whether every back end must take it. An accelerator may refuse the others with `NotImplementedError`."""
+    """Whether every back end takes it. If not, the operator's `limits` say which refuse it."""
+    is_smoke_test: bool = False
+    """Whether the default tests run it in the simulators and with each instruction set, where a build is dear."""
 
 
 def everywhere(layout: Layout = "dense", **parameters: Any) -> Variant:
@@ -31,9 +38,71 @@ def everywhere(layout: Layout = "dense", **parameters: Any) -> Variant:
     return Variant(parameters, layout)
 
 
-def on_cpu(layout: Layout = "dense", **parameters: Any) -> Variant:
-    """Return a variant that only the CPU is bound to take."""
+def within_limits(layout: Layout = "dense", **parameters: Any) -> Variant:
+    """Return a variant that a back end takes unless one of the operator's `limits` says otherwise."""
     return Variant(parameters, layout, portable=False)
+
+
+on_cpu = within_limits  # TRANSITION
+
+
+def smoke(variant: Variant) -> Variant:
+    """Mark a variant as a smoke test. Those of one operator should share a kernel, and one be ragged."""
+    return dataclasses.replace(variant, is_smoke_test=True)
+
+
+@dataclass(frozen=True)
+class Bound:
+    """Valid calls that a back end refuses. The tests require that it refuses these, and no others."""
+
+    backend: str
+    text: str
+    """What the back end takes, for the reference: "a stream count of at most 16"."""
+    refuses: Callable[..., bool]
+    """Takes a variant's parameters as keywords."""
+    edge: tuple[Parameters, Parameters] | None = None
+    """The parameters of the last call that is taken, and of the first that is refused."""
+
+
+def at_most(parameter: str, limit: Limit, **others: Any) -> list[Bound]:
+    """Return each back end's bound on a parameter. `others` complete the parameters of a small call."""
+
+    def on(backend: str) -> Bound:
+        most = limit.on(backend)
+        edge = others | {parameter: most}, others | {parameter: most + 1}
+        return Bound(backend, f"a {limit.what} of at most {most}", lambda **given: given.get(parameter, 0) > most, edge)
+
+    return list(map(on, BACKENDS))
+
+
+@dataclass(frozen=True)
+class Model:
+    """What chooses the kernels of a model."""
+
+    widths: Sequence[int]
+    streams: Sequence[int] = (4,)
+    dtypes: Sequence[str] = ("bf16",)
+    casts: Sequence[Mapping[str, Parameters]] = ()
+    """For each way to quantize, the parameters of each operator that takes part, but for the shape and the dtype."""
+    sinkhorn_iters: Sequence[int] = (20,)
+    ngrams: Sequence[tuple[int, int]] = ((3, 8),)
+    """The longest n-gram, and the tables for each length."""
+
+    @property
+    def activations(self) -> list[str]:
+        """Those of `dtypes` that a residual can have."""
+        return [dtype for dtype in self.dtypes if dtype != "fp16"]
+
+
+FEW_TOKENS = 1, 3
+"""For a warm-up. One row has strides of its own."""
+MANY_TOKENS = 4096
+"""For a warm-up. They can need a second kernel, which adds up the cores' partial sums."""
+
+
+def grid(**choices: Iterable[Any]) -> list[Parameters]:
+    """Return the parameters of every combination of the choices."""
+    return [dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values())]
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +116,17 @@ class Operator:
     checks: Sequence[Variant]
     benchmarks: Sequence[Variant]
     """The first is the one that a quick run takes."""
+    warmup: Callable[[Model], Iterable[Parameters]] | None = None  # TRANSITION: it becomes required
+    """Gives calls that between them launch every kernel that a model needs, at any token count."""
+    backends: Sequence[str] = tuple(BACKENDS)
+    """Those that have a kernel."""
+    limits: Sequence[Bound] = ()
+    backward_of: Callable[..., Any] | None = None
+    """The forward's function, if this operator is its backward or a part of that."""
+    differentiable: Sequence[str] = ()
+    """The arguments to which autograd passes the results' gradients."""
+    tile_kernels: str | None = None
+    """The name of TileKernels' function for the same call, a rival on a GPU."""
     formula: Callable[..., Any] | None = None
     """The rival in benchmarks, where that is not the reference: plain fp32, as a competent user would write it."""
     results: Sequence[str] = ()
@@ -119,6 +199,11 @@ class Case:
     @property
     def dtype(self) -> str:
         return self.variant.parameters.get("dtype", self.operator.dtype)
+
+    def is_refused_on(self, backend: str) -> bool:
+        """Tell whether the operator's entry says that `backend` raises `NotImplementedError`."""
+        bounds = (bound for bound in self.operator.limits if bound.backend == backend)
+        return backend not in self.operator.backends or any(each.refuses(**self.variant.parameters) for each in bounds)
 
     def arguments(self, seed: int = 0) -> Arguments:
         """Return CPU arguments that depend on the seed and this case alone."""

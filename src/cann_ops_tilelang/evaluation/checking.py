@@ -5,10 +5,11 @@ import dataclasses
 import torch
 from torch import Tensor
 
+from cann_ops_tilelang.backends.allocation import allocating_with
 from cann_ops_tilelang.evaluation import compare
 from cann_ops_tilelang.evaluation.case import Arguments, Case, Layout, Operator, map_tensors, tensors
 from cann_ops_tilelang.evaluation.fences import Fences
-from cann_ops_tilelang.runtime.call import allocating_with
+from cann_ops_tilelang.runtime.call import choose_backend
 
 _MATMUL_TOLERANCE = 1e-6
 
@@ -24,15 +25,30 @@ def expected_outputs(operator: Operator, arguments: Arguments) -> dict[str, Tens
 
 
 def case_faults(case: Case, device: torch.device, seed: int = 0) -> list[str]:
-    """Return all that the operator got wrong in one case."""
-    return faults(case.operator, case.arguments(seed), device, case.variant.layout)
+    """Return all that the operator got wrong in one case. A refusal is right only where the case list declares it."""
+    operator, layout, arguments = case.operator, case.variant.layout, case.arguments(seed)
+    backend = choose_backend(torch.empty(0, device=device), needs_cores=False)[0]
+    if case.is_refused_on(backend):
+        try:
+            _call(operator, arguments, device, layout, Fences())
+        except NotImplementedError:
+            return []
+        return ["the call is beyond a declared limit, but was not refused"]
+    found = faults(operator, arguments, device, layout)
+    if found or backend != "cpu":
+        return found
+    # The CPU records this second call, and replays it from the third on.
+    _call(operator, arguments, device, layout, Fences())
+    repeated = (
+        fault for each in (case.arguments(seed + 1), arguments) for fault in faults(operator, each, device, layout)
+    )
+    return [f"when the call is repeated, {fault}" for fault in repeated]
 
 
-def faults(operator: Operator, arguments: Arguments, device: torch.device, layout: Layout = "dense") -> list[str]:
-    """Run an operator on fenced copies of CPU arguments, with dirty outputs, and return all that it got wrong."""
-    if operator.multiplies and device.type != "cpu":
-        operator = dataclasses.replace(operator, tolerance=_MATMUL_TOLERANCE)
-    fences = Fences()
+def _call(
+    operator: Operator, arguments: Arguments, device: torch.device, layout: Layout, fences: Fences
+) -> tuple[Arguments, dict[str, Tensor | None]]:
+    """Return the copies that the operator was called on, and its outputs."""
 
     def place(name: str, tensor: Tensor) -> Tensor:
         if operator.overwrites(name):
@@ -41,8 +57,15 @@ def faults(operator: Operator, arguments: Arguments, device: torch.device, layou
 
     placed = map_tensors(place, arguments)
     with allocating_with(fences.empty):
-        outputs = operator.outputs(placed, operator.function(**placed))
+        return placed, operator.outputs(placed, operator.function(**placed))
 
+
+def faults(operator: Operator, arguments: Arguments, device: torch.device, layout: Layout = "dense") -> list[str]:
+    """Run an operator on fenced copies of CPU arguments, with dirty outputs, and return all that it got wrong."""
+    if operator.multiplies and device.type != "cpu":
+        operator = dataclasses.replace(operator, tolerance=_MATMUL_TOLERANCE)
+    fences = Fences()
+    placed, outputs = _call(operator, arguments, device, layout, fences)
     actual = {name: compare.on_cpu(output) for name, output in outputs.items() if output is not None}
     found = [
         compare.judge(operator, arguments, name, actual.get(name), expected)

@@ -3,8 +3,6 @@
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -12,29 +10,14 @@ import torch
 from cann_ops_tilelang.backends import dry_run
 from cann_ops_tilelang.backends.definition import Definition
 from cann_ops_tilelang.evaluation import cases
-from cann_ops_tilelang.evaluation.case import Case, Operator, Variant, map_tensors
-from cann_ops_tilelang.evaluation.cast_options import Cast, parse_cast
+from cann_ops_tilelang.evaluation.case import Case, Model, Operator, Variant, map_tensors
 from cann_ops_tilelang.mhc.pre_split_mixes import logit_count
-from cann_ops_tilelang.runtime.call import allocating_with
 
 DEFAULT_CASTS = ("token", "block", "channel", "lossless", "mx", "mx:fmt=e4m3")
 
 # One row has strides of its own. Many tokens can need a second kernel, which adds up the cores' partial sums.
 _FEW_TOKENS, _MANY_TOKENS = (1, 3), 4096
 _BACKWARD = re.compile(r"_backward$|_bwd$|_grad_")
-
-
-@dataclass(frozen=True)
-class Model:
-    """What chooses the kernels of a model."""
-
-    widths: Sequence[int]
-    streams: Sequence[int] = (4,)
-    dtypes: Sequence[str] = ("bf16",)
-    casts: Sequence[Cast] = tuple(map(parse_cast, DEFAULT_CASTS))
-    sinkhorn_iters: Sequence[int] = (20,)
-    ngrams: Sequence[tuple[int, int]] = ((3, 8),)
-    """The longest n-gram, and the tables for each length."""
 
 
 class Needs(NamedTuple):
@@ -54,7 +37,11 @@ def select(names: Iterable[str] = (), backward: bool = True) -> list[Operator]:
             choices = ", ".join((*sorted(cases.families()), *cases.OPERATORS))
             raise ValueError(f"there is no operator or family {name!r}; choose from {choices}")
         chosen += [each.name for each in cases.operators() if name in (each.name, each.family)]
-    return [operator for operator in cases.operators(chosen) if backward or not _BACKWARD.search(operator.name)]
+    return [
+        operator
+        for operator in cases.operators(chosen)
+        if backward or not (operator.backward_of or _BACKWARD.search(operator.name))
+    ]
 
 
 def calls(operators: Iterable[Operator], model: Model) -> list[Case]:
@@ -62,7 +49,11 @@ def calls(operators: Iterable[Operator], model: Model) -> list[Case]:
     found = (
         Case(operator, Variant(parameters))
         for operator in operators
-        for parameters in (_cast_calls if operator.family == "quant" else _layer_calls)(operator, model)
+        for parameters in (
+            operator.warmup(model)
+            if operator.warmup
+            else (_cast_calls if operator.family == "quant" else _layer_calls)(operator, model)
+        )
     )
     return list({case.id: case for case in found}.values())
 
@@ -73,7 +64,7 @@ def needs(wanted: Iterable[Case], device: torch.device) -> Needs:
     refusals = []
     for case in wanted:
         try:
-            launched = _kernels_of(case, device)
+            launched = kernels_of(case, device)
         except NotImplementedError as error:
             refusals.append(f"{case.operator.name}: {error}")
         except (TypeError, ValueError, RuntimeError) as error:
@@ -83,28 +74,18 @@ def needs(wanted: Iterable[Case], device: torch.device) -> Needs:
     return Needs(kernels, list(dict.fromkeys(refusals)))
 
 
-@contextmanager
-def listing_kernels() -> Iterator[list[Definition]]:
-    """Yield the list of the kernels that this thread's calls would launch. None runs, so results are not written."""
-    # With an allocator of its own, a call is neither recorded for replay nor replayed.
-    with allocating_with(_empty), dry_run.listing() as launched:
-        yield launched
+def kernels_of(case: Case, device: torch.device) -> list[Definition]:
+    """Return the kernels that one call would launch."""
 
-
-def _kernels_of(case: Case, device: torch.device) -> list[Definition]:
     def on_device(_: str, tensor: torch.Tensor) -> torch.Tensor:
         if device.type == "cpu":
             return tensor
         return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
 
     arguments = map_tensors(on_device, case.arguments())
-    with listing_kernels() as launched:
+    with dry_run.listing() as launched:
         case.operator.function(**arguments)
     return launched
-
-
-def _empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    return torch.empty(shape, dtype=dtype, device=device)
 
 
 def _layer_calls(operator: Operator, model: Model) -> Iterator[dict[str, Any]]:

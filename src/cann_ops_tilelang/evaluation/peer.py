@@ -13,12 +13,10 @@ _PACKAGE = "tile_kernels"
 
 def twin_of(operator: Operator) -> Callable[..., Any] | None:
     """Return TileKernels' version of a streaming operator, as a function of our keywords, if there is one."""
-    if not operator.streaming or importlib.util.find_spec(_PACKAGE) is None:
+    if operator.tile_kernels is None or importlib.util.find_spec(_PACKAGE) is None:
         return None
-    family = importlib.import_module(f"{_PACKAGE}.{operator.family}")
-    name = operator.name.replace("_forward", "_fwd").replace("_backward", "_bwd")
-    function = getattr(family, name, None) or getattr(family, f"{name}_fwd", None)
-    if function is None or operator.family == "quant":  # its casts have our keywords, and others between them
+    function = getattr(importlib.import_module(f"{_PACKAGE}.{operator.family}"), operator.tile_kernels)
+    if operator.family == "quant":  # its casts have our keywords, and others between them
         return function
     ours = inspect.signature(operator.function)
     return lambda **arguments: function(*ours.bind(**arguments).args)

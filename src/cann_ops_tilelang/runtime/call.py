@@ -1,19 +1,20 @@
 """The choice of back end, and what a contract may ask of it during one call."""
 
-import functools
 import importlib
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from types import ModuleType
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Concatenate, Generic, NoReturn, ParamSpec
 
 import torch
 
 from cann_ops_tilelang import config
 from cann_ops_tilelang.backends import cpu
+from cann_ops_tilelang.backends.allocation import override
 
-Allocator = Callable[[Sequence[int], torch.dtype, torch.device], torch.Tensor]
+_Arguments = ParamSpec("_Arguments")
+
+BACKENDS = {"cpu": "the CPU", "ascend": "Ascend", "cuda": "CUDA"}
+"""With their names in a message."""
 
 # A CPU tensor reaches an accelerator's back end through its simulator.
 _DEVICE_TYPES = {"cpu": ("cpu",), "ascend": ("npu", "cpu"), "cuda": ("cuda", "cpu")}
@@ -32,34 +33,47 @@ def choose_backend(tensor: torch.Tensor, needs_cores: bool) -> tuple[str, int]:
         return "ascend", config.npu_vector_cores(tensor.device.index) if needs_cores or tensor.numel() else 1
     if tensor.is_cuda and torch.version.hip is None:
         return "cuda", config.gpu_cores(tensor.device.index)
-    raise ValueError(f"tensors must be on the CPU, an Ascend NPU or an NVIDIA GPU, got device {tensor.device}")
+    kind = ", an AMD GPU under ROCm, for which there are no kernels" if tensor.is_cuda else ""
+    raise ValueError(f"tensors must be on the CPU, an Ascend NPU or an NVIDIA GPU, got device {tensor.device}{kind}")
 
 
 class Call:
     """One call of an operator on real tensors."""
 
-    __slots__ = ("backend", "cores", "device", "kernels")
+    __slots__ = ("backend", "cores", "device", "family", "operator")
 
     is_real = True
 
-    def __init__(self, family: str, backend: str, cores: int, device: torch.device) -> None:
-        self.backend, self.cores, self.device = backend, cores, device
-        self.kernels = _launchers(family, backend, device)
+    def __init__(self, operator: str, backend: str, cores: int, device: torch.device, family: str = "") -> None:
+        if device.type not in _DEVICE_TYPES.get(backend, ()):
+            raise ValueError(f"backend {backend!r} cannot run tensors on device {device}")
+        self.operator, self.backend, self.cores, self.device = operator, backend, cores, device
+        self.family = family  # TRANSITION
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-        """Allocate a contiguous result."""
-        if override.allocator is not None:
-            return override.allocator(shape, dtype, self.device)
+        """Allocate a contiguous result or scratch tensor."""
         if self.backend == "cpu":
             return cpu.empty(shape, dtype)
+        if override.allocator is not None:
+            return override.allocator(shape, dtype, self.device)
         return torch.empty(shape, dtype=dtype, device=self.device)
 
-    def launch(self, launcher: str, *arguments: Any) -> None:
-        """Run the function of this name in the family's package for this back end, such as `engram.cpu`."""
-        function = getattr(self.kernels, launcher, None)
-        if function is None:
-            raise NotImplementedError(f"{self.kernels.__name__} has no kernel for {launcher}")
-        function(self, *arguments)
+    def require_at_most(self, what: str, value: int, most: int, condition: str = "") -> None:
+        """Refuse a valid call whose `what`, such as `"stream count"`, is beyond this back end's kernel."""
+        if value > most:
+            self.refuse(f"takes a {what} of at most {most}{condition and f' for {condition}'}, got {value}")
+
+    def refuse(self, reason: str) -> NoReturn:
+        """Refuse a valid call. The reason follows the names of the operator and the back end."""
+        raise NotImplementedError(f"{self.operator} on {BACKENDS[self.backend]} {reason}")
+
+    @property
+    def kernels(self) -> Any:  # TRANSITION
+        return importlib.import_module(f"{self.family}.{self.backend}")
+
+    def launch(self, launcher: str, *arguments: Any) -> None:  # TRANSITION
+        if self.is_real:
+            getattr(self.kernels, launcher)(self, *arguments)
 
 
 class FakeCall(Call):
@@ -72,29 +86,46 @@ class FakeCall(Call):
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
 
-    def launch(self, launcher: str, *arguments: Any) -> None:
-        pass
+
+class Launchers(Generic[_Arguments]):
+    """One step's launcher for each back end. They have the same parameters: the call, then keywords."""
+
+    def __init__(
+        self,
+        *,
+        cpu: Callable[Concatenate[Call, _Arguments], None],
+        ascend: Callable[Concatenate[Call, _Arguments], None] | None = None,
+        cuda: Callable[Concatenate[Call, _Arguments], None] | None = None,
+    ) -> None:
+        self._by_backend = {"cpu": cpu, "ascend": ascend, "cuda": cuda}
+
+    def __call__(self, call: Call, /, *arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> None:
+        """Run the launcher of the call's back end, unless the tensors are fake."""
+        launcher = self._by_backend[call.backend]
+        if launcher is None:
+            call.refuse("has no kernel")
+        if call.is_real:
+            launcher(call, *arguments, **keywords)
 
 
-class _Override(threading.local):
-    allocator: Allocator | None = None
+@dataclass(frozen=True)
+class Limit:
+    """The largest value of a count that each back end's kernels take."""
 
+    what: str
+    cpu: int
+    ascend: int
+    cuda: int
 
-override = _Override()
+    def on(self, backend: str) -> int:
+        """Return the limit of one back end."""
+        return {"cpu": self.cpu, "ascend": self.ascend, "cuda": self.cuda}[backend]
 
+    def require(self, call: Call, value: int) -> None:
+        """Refuse a larger value. A contract does so before its first launch, so that nothing is built in vain."""
+        call.require_at_most(self.what, value, self.on(call.backend))
 
-@contextmanager
-def allocating_with(allocator: Allocator) -> Iterator[None]:
-    """Take this thread's results from `allocator`, so that a checker can dirty them and fence them."""
-    outer, override.allocator = override.allocator, allocator
-    try:
-        yield
-    finally:
-        override.allocator = outer
-
-
-@functools.cache
-def _launchers(family: str, backend: str, device: torch.device) -> ModuleType:
-    if device.type not in _DEVICE_TYPES.get(backend, ()):
-        raise ValueError(f"backend {backend!r} cannot run tensors on device {device}")
-    return importlib.import_module(f"{family}.{backend}")
+    def require_for(self, tensor: torch.Tensor, function: str, value: int) -> None:
+        """Do the same in a `function` of several operators, before the first of them runs on `tensor`."""
+        if value > min(self.cpu, self.ascend, self.cuda):
+            self.require(Call(function, *choose_backend(tensor, needs_cores=False), tensor.device), value)

@@ -7,9 +7,9 @@ import subprocess
 import pytest
 
 from cann_ops_tilelang import simulate
-from cann_ops_tilelang.backends import cuda
+from cann_ops_tilelang.backends import cuda, dry_run
 from cann_ops_tilelang.backends.cuda import lowering
-from cann_ops_tilelang.evaluation import benchmark, cases, coverage
+from cann_ops_tilelang.evaluation import benchmark, cases
 from cann_ops_tilelang.evaluation.case import Case
 
 pytestmark = pytest.mark.sweep
@@ -32,7 +32,7 @@ def at_width(case, width):
 
 def kernels_of(case):
     """Return the kernels that a case launches, without running them."""
-    with coverage.listing_kernels() as launched, simulate("cuda"):
+    with dry_run.listing() as launched, simulate("cuda"):
         case.operator.function(**case.arguments())
     return [cuda.kernel(each.module, each.function, *each.parameters) for each in launched]
 

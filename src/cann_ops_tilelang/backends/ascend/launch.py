@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -26,7 +25,7 @@ class Kernel(accelerator.Kernel):
     def lower(self, target: str = "ascend") -> lowering.Lowered:
         """Return the source and UB use for `"ascend"` or `"pto"`. Raises `NotImplementedError` if UB overflows."""
         if target not in self._lowered:
-            key = self.definition.key(Path(__file__).parent, "*.py")  # no kernel draws on the simulator below
+            key = self.definition.key()
             self._lowered[target] = lowering.fetch(self.definition.function, key, self.definition.trace, target)
         return self._lowered[target]
 
@@ -60,7 +59,12 @@ class Kernel(accelerator.Kernel):
         return self._jit(prim_func, target)
 
 
-kernel = accelerator.memoised(Kernel)
+kernel = Kernel.of
+
+
+def flat(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a tensor's elements in one row: as a view if it is contiguous, else as a copy."""
+    return tensor.contiguous().view(-1)
 
 
 def _target() -> str:

@@ -1,6 +1,5 @@
 """From a TileLang kernel to AscendC or PTO source. It needs no CANN, and a cached result needs no TileLang."""
 
-import functools
 import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -8,7 +7,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from cann_ops_tilelang.backends import cache, locks
+from cann_ops_tilelang.backends import cache, locks, sources, toolchain
 from cann_ops_tilelang.backends.ascend import limits, ub_layout
 from cann_ops_tilelang.backends.definition import tilelang_version
 from cann_ops_tilelang.backends.simulator import signature
@@ -30,6 +29,7 @@ class Lowered(signature.Generated):
 @contextmanager
 def keep_assertions() -> Iterator[None]:
     """Keep `T.device_assert` in the kernels defined inside this block. TileLang drops it on a host with no NPU."""
+    toolchain.load()
     from tilelang.ascend import debug
 
     available, debug._IS_ASCEND_AVAILABLE = debug._IS_ASCEND_AVAILABLE, True
@@ -45,22 +45,18 @@ def fetch(name: str, key: Mapping[str, object], trace: Callable[[], Any], target
         raise ValueError(f"target must be one of {TARGETS}, got {target!r}")
 
     def build(folder: Path) -> None:
+        toolchain.load()
         with locks.tilelang:
             with keep_assertions():
                 prim_func = trace()
             (folder / _FILE).write_text(json.dumps(asdict(_lower(prim_func, target))))
 
-    key = {**key, "target": target, "tilelang": tilelang_version(), "lowering files": _own_digest()}
+    key = {**key, "target": target, "tilelang": tilelang_version(), "lowering files": sources.module_digest(__name__)}
     fields = signature.read_fields(cache.fetch(f"{target}-{name}", key, build) / _FILE)
     fields["ub_buffers"] = [ub_layout.UbBuffer(**buffer) for buffer in fields["ub_buffers"]]
     lowered = Lowered(**fields)
     limits.require_ub_fits(lowered.name, lowered.ub_bytes, lowered.uses_simt)
     return lowered
-
-
-@functools.cache
-def _own_digest() -> str:
-    return cache.digest(map(Path, (__file__, ub_layout.__file__, signature.__file__)))
 
 
 def _lower(prim_func: Any, target_name: str) -> Lowered:

@@ -1,4 +1,4 @@
-"""Explicit vectors for TileLang's CPU target: what a kernel imports, beside `tilelang.cpu.language`.
+"""Explicit vectors for TileLang's CPU target: what a kernel imports, as `V`, beside the language `T`.
 
 A vector has `lanes()` elements of fp32, int32 or int16, and takes Python's arithmetic and bitwise operators.
 TileLang sees a nominal two lanes; the headers in `include/` give it its real length. Memory is named by its first
@@ -11,10 +11,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
-import tilelang.cpu.language as T
 import torch
-from tilelang.language.eager.builder import Builder
-from tvm.script.ir_builder import tirx
+
+from cann_ops_tilelang.backends.cpu.language import T
+from cann_ops_tilelang.backends.deferred import Deferred
 
 Expr: TypeAlias = Any
 Buffer: TypeAlias = Any
@@ -27,6 +27,8 @@ RUN = 128
 # The C generator knows neither bf16 nor 8-bit floats, so they travel as unsigned integers.
 _STORAGE = {torch.bfloat16: "uint16", torch.float16: "float16", torch.float32: "float32"}
 _STORAGE |= {torch.int16: "int16", torch.int32: "int32"}
+
+_Builder, _tirx = Deferred("tilelang.language.eager.builder:Builder"), Deferred("tvm.script.ir_builder.tirx")
 
 _tracing = threading.local()
 
@@ -78,18 +80,18 @@ def keep(value: Expr) -> Expr:
     """
     if isinstance(value, int):
         return value
-    return Builder.current().bind_immutable("kept", _call(value.dtype, "keep", value))
+    return _Builder.current().bind_immutable("kept", _call(value.dtype, "keep", value))
 
 
 def loop(extent: Expr) -> Iterator[Expr]:
     """Loop from zero to `extent`, in a function that is no macro."""
-    with Builder.current().with_frame(T.serial(T.cast(extent, "int64"))) as index:
+    with _Builder.current().with_frame(T.serial(T.cast(extent, "int64"))) as index:
         yield index
 
 
 def spans(extent: Expr, step: int) -> Iterator[tuple[Expr, Expr]]:
     """Loop over `extent` elements as `(offset, count)`. The body is emitted twice: for whole steps and the rest."""
-    builder = Builder.current()
+    builder = _Builder.current()
     is_static = isinstance(extent, int)
     whole = extent // step if is_static else keep(div(extent, step))
     if not is_static or whole:
@@ -97,7 +99,7 @@ def spans(extent: Expr, step: int) -> Iterator[tuple[Expr, Expr]]:
             yield index * step, step
     if not is_static:
         rest = keep(mod(extent, step))
-        with builder.with_frame(tirx.If(rest > 0)), builder.with_frame(tirx.Then()):
+        with builder.with_frame(_tirx.If(rest > 0)), builder.with_frame(_tirx.Then()):
             yield whole * step, rest
     elif extent % step:
         yield whole * step, extent % step

@@ -2,9 +2,8 @@
 
 import math
 
-import tilelang.cpu.language as T
-
 from cann_ops_tilelang.backends.cpu import dialect as V
+from cann_ops_tilelang.backends.cpu.language import T
 
 _LN2_HIGH = 355 / 512  # nine bits, so that its product with an exponent is exact
 _ROUNDER = 1.5 * 2.0**23  # adding it leaves the nearest integer in the low bits

@@ -1,71 +1,191 @@
 """Repeating a call without its Python.
 
 At a few tokens, checking arguments and choosing a kernel take many times as long as the kernel. After a large call they
-run from cold caches, and take a tenth of a millisecond. Both depend on metadata alone, so a call's launches are
-recorded, and a later call with the same metadata repeats them on its own tensors.
+run from cold caches, and take a tenth of a millisecond. Both depend on metadata alone. So when a call's metadata comes
+a second time, its allocations and launches are recorded, and later calls repeat them on their own tensors.
 
-This holds launchers to one rule: they write the call's tensors only through kernels, or from scratch tensors that a
-kernel was given. A call that gives a kernel any tensor but its arguments and results is never repeated.
+A repetition cannot drop a step, because the recording sees all that a call does to a tensor. If that is anything but
+reading metadata, taking views, `empty`, `check_values` and launching kernels, the call is never repeated.
 """
 
 import threading
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from cann_ops_tilelang import config
+from cann_ops_tilelang.backends import dry_run
+from cann_ops_tilelang.backends.allocation import override
 from cann_ops_tilelang.backends.cpu import memory
 
+CACHE_LINE = 64
+
 _MOST_PLANS = 256
+_CPU = torch.device("cpu")
+
+_METADATA = {"__get__", "__len__", "dim", "element_size", "is_contiguous", "numel", "size", "stride"}
+# Some of these may copy. A kernel that is given the copy has a tensor that the recording does not know.
+_VIEWS = {"__getitem__", "as_strided", "contiguous", "detach", "expand", "flatten", "movedim", "narrow", "permute"}
+_VIEWS |= {"reshape", "squeeze", "t", "transpose", "unflatten", "unsqueeze", "view", "view_as"}
 
 Check = Callable[[Tensor], None]
 
 
-class Launch(NamedTuple):
-    """`entry(pack(*values))` runs a kernel, and `pointers` are the places of its tensors among the values."""
+class _Launch(NamedTuple):
+    """`entry(pack(*values))` runs a kernel."""
 
     entry: Callable[[bytes], None]
     pack: Callable[..., bytes]
     values: list[Any]
-    pointers: list[int]
+    pointers: list[tuple[int, int]]
+    """The place of each pointer among the values, and the number of its tensor."""
 
 
-class _Recording(threading.local):
-    launches: list[Launch] | None = None
-    checks: list[tuple[Check, Tensor]]
+class _Allocation(NamedTuple):
+    shape: Sequence[int]
+    dtype: torch.dtype
 
 
-recording = _Recording()
-
-
-def check_values(check: Check, argument: Tensor) -> None:
-    """Call `check(argument)` now, and before the launches of each repetition."""
-    check(argument)
-    if recording.launches is not None:
-        recording.checks.append((check, argument))
+class _Result(NamedTuple):
+    tensor: int
+    view: tuple[torch.dtype, Sequence[int], Sequence[int]] | None
+    """The dtype, shape and strides, unless it is the tensor as allocated."""
 
 
 class _Plan(NamedTuple):
-    allocators: list[Callable[[], Tensor] | None]
-    is_tuple: bool
+    """A call's steps. Its tensors are numbered: first the arguments, then the allocations."""
+
     checks: list[tuple[Check, int]]
-    launches: list[tuple[Launch, list[tuple[int, int]]]]
-    """Each with the place of a pointer, and which tensor it takes, counting arguments and then results."""
+    allocations: list[_Allocation]
+    launches: list[_Launch]
+    results: list[_Result]
+    container: type | None
 
     def run(self, tensors: list[Any]) -> Any:
-        for check, source in self.checks:
-            check(tensors[source])
-        results = [allocate and allocate() for allocate in self.allocators]
-        tensors += results
-        for (entry, pack, recorded, _), sources in self.launches:
+        for check, number in self.checks:
+            check(tensors[number])
+        allocator = override.allocator
+        for shape, dtype in self.allocations:
+            tensors.append(memory.empty(shape, dtype) if allocator is None else allocator(shape, dtype, _CPU))
+        for entry, pack, recorded, pointers in self.launches:
             values = recorded.copy()
-            for place, source in sources:
-                values[place] = tensors[source].data_ptr()
+            for place, number in pointers:
+                values[place] = tensors[number].data_ptr()
             entry(pack(*values))
-        return tuple(results) if self.is_tuple else results[0]
+        results = [
+            tensors[number] if view is None else tensors[number].view(-1).view(view[0]).as_strided(*view[1:])
+            for number, view in self.results
+        ]
+        return self.container(results) if self.container else results[0] if results else None
+
+
+class _Recording(TorchFunctionMode):
+    """Watches one call."""
+
+    def __init__(self, arguments: Sequence[Tensor | None]) -> None:
+        super().__init__()
+        self.tensors = list(arguments)  # it keeps the allocations alive, so that no address comes twice
+        self.numbers = {each.data_ptr(): number for number, each in enumerate(arguments) if _has_bytes(each)}
+        self.first_allocation = len(arguments)
+        self.checks: list[tuple[Check, int]] = []
+        self.launches: list[_Launch] = []
+        self.is_repeatable = len(self.numbers) == sum(map(_has_bytes, arguments))
+        self.is_paused = self.has_watched = False
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        self.has_watched = True
+        name = getattr(function, "__name__", "")
+        # A tensor among a view's other arguments is read for its value.
+        is_view = name in _VIEWS and not _holds_tensor([arguments[1:], list((keywords or {}).values())])
+        self.is_repeatable &= self.is_paused or is_view or name in _METADATA
+        return function(*arguments, **(keywords or {}))
+
+    def number_of(self, address: int) -> int:
+        self.is_repeatable &= address in self.numbers
+        return self.numbers.get(address, 0)
+
+    def plan(self, returned: Any) -> _Plan | None:
+        container = type(returned) if isinstance(returned, (tuple, list)) else None
+        results = list(map(self._result, returned if container else () if returned is None else (returned,)))
+        if not (self.is_repeatable and self.has_watched) or config.should_print_kernel_source():
+            return None
+        allocations = [_Allocation(tuple(each.shape), each.dtype) for each in self._allocated()]
+        return _Plan(self.checks, allocations, self.launches, results, container)
+
+    def _allocated(self) -> list[Any]:
+        return self.tensors[self.first_allocation :]
+
+    def _result(self, result: Tensor) -> _Result:
+        for number, allocated in enumerate(self._allocated(), self.first_allocation):
+            if result is allocated:
+                return _Result(number, None)
+        number = self.number_of(result.data_ptr())
+        self.is_repeatable &= number >= self.first_allocation
+        return _Result(number, (result.dtype, tuple(result.shape), result.stride()))
+
+
+class _Active(threading.local):
+    recording: _Recording | None = None
+
+
+_active = _Active()
+
+
+def _has_bytes(tensor: Tensor | None) -> TypeGuard[Tensor]:
+    return tensor is not None and tensor.numel() > 0
+
+
+def _holds_tensor(value: object) -> bool:
+    if isinstance(value, slice):
+        value = value.start, value.stop, value.step
+    return any(map(_holds_tensor, value)) if isinstance(value, (tuple, list)) else isinstance(value, Tensor)
+
+
+@contextmanager
+def unwatched() -> Iterator[None]:
+    """Hide from a recording the back end's own steps, which a repetition takes too."""
+    recording = _active.recording
+    if recording is None or recording.is_paused:
+        yield
+        return
+    recording.is_paused = True
+    try:
+        yield
+    finally:
+        recording.is_paused = False
+
+
+def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Allocate a contiguous result or scratch tensor."""
+    with unwatched():
+        tensor = memory.empty(shape, dtype) if override.allocator is None else override.allocator(shape, dtype, _CPU)
+        if (recording := _active.recording) is not None:
+            if _has_bytes(tensor):
+                recording.numbers[tensor.data_ptr()] = len(recording.tensors)
+            recording.tensors.append(tensor)
+    return tensor
+
+
+def check_values(check: Check, argument: Tensor) -> None:
+    """Call `check` on one of the operator's arguments: now, and before the launches of each repetition."""
+    with unwatched():
+        check(argument)
+    if (recording := _active.recording) is not None:
+        numbers = [number for number, each in enumerate(recording.tensors) if each is argument]
+        recording.is_repeatable &= bool(numbers) and numbers[0] < recording.first_allocation and not recording.launches
+        recording.checks += [(check, number) for number in numbers]
+
+
+def launch(entry: Callable[[bytes], None], pack: Callable[..., bytes], values: list[Any], pointers: list[int]) -> None:
+    """Run `entry(pack(*values))`. `pointers` are the places of the tensors' addresses among the values."""
+    if (recording := _active.recording) is not None:
+        numbered = [(place, recording.number_of(values[place])) for place in pointers if values[place]]
+        recording.launches.append(_Launch(entry, pack, values, numbered))
+    entry(pack(*values))
 
 
 class Replayer:
@@ -75,56 +195,42 @@ class Replayer:
         """`tensors` and `lists` are the positions of such arguments of `function`."""
         self._function, self._tensors, self._lists = function, tensors, lists
         self._plans: dict[tuple[Any, ...], _Plan | None] = {}
+        self._seen: set[tuple[Any, ...]] = set()
 
     def run(self, arguments: tuple[Any, ...]) -> Any:
         """Return `function(*arguments)`."""
+        if dry_run.state.wanted is not None:
+            return self._function(*arguments)
         metadata = [*arguments, config.cpu_settings(), torch.get_num_threads()]
         tensors = []
         for position in self._tensors:
             tensors.append(tensor := arguments[position])
             if tensor is not None:
                 # A streaming store needs whole cache lines.
-                is_aligned = tensor.is_cpu and tensor.data_ptr() % 64 == 0
+                is_aligned = tensor.is_cpu and tensor.data_ptr() % CACHE_LINE == 0
                 metadata[position] = tensor.dtype, tensor.shape, tensor.stride(), tensor.is_cpu, is_aligned
         for position in self._lists:
             metadata[position] = None if arguments[position] is None else tuple(arguments[position])
         key = tuple(metadata)
         if plan := self._plans.get(key):
             return plan.run(tensors)
-        if key in self._plans:
-            return self._function(*arguments)
-
-        launches = recording.launches = []
-        checks = recording.checks = []
-        try:
-            returned = self._function(*arguments)
-        finally:
-            recording.launches, recording.checks = None, []
-        if len(self._plans) >= _MOST_PLANS:
+        if key in self._seen and key not in self._plans:
+            return self._record(key, arguments, tensors)
+        # Watching is slow, and many shapes come only once.
+        returned = self._function(*arguments)
+        if len(self._seen) >= _MOST_PLANS:
+            self._seen.clear()
             self._plans.clear()
-        self._plans[key] = _plan(tensors, returned, launches, checks)
+        self._seen.add(key)
         return returned
 
-
-def _plan(
-    arguments: list[Tensor | None], returned: Any, launches: list[Launch], checks: list[tuple[Check, Tensor]]
-) -> _Plan | None:
-    results = returned if isinstance(returned, tuple) else (returned,)
-    tensors = {index: tensor for index, tensor in enumerate((*arguments, *results)) if tensor is not None}
-    sources = {tensor.data_ptr(): index for index, tensor in tensors.items()}
-    is_known = all(launch.values[place] in sources for launch in launches for place in launch.pointers)
-    if not (is_known and len(sources) == len(tensors)) or config.should_print_kernel_source():
-        return None
-    return _Plan(
-        [None if result is None else _allocator(result) for result in results],
-        isinstance(returned, tuple),
-        [(check, sources[argument.data_ptr()]) for check, argument in checks],
-        [(launch, [(place, sources[launch.values[place]]) for place in launch.pointers]) for launch in launches],
-    )
-
-
-def _allocator(result: Tensor) -> Callable[[], Tensor]:
-    shape, strides, dtype = result.shape, result.stride(), result.dtype
-    if result.nbytes >= memory.SMALLEST_POOLED and result.is_contiguous():
-        return partial(memory.empty, shape, dtype)
-    return partial(torch.empty_strided, shape, strides, dtype=dtype, device=result.device)
+    def _record(self, key: tuple[Any, ...], arguments: tuple[Any, ...], tensors: list[Tensor | None]) -> Any:
+        outer, recording = _active.recording, _Recording(tensors)
+        _active.recording = recording
+        try:
+            with recording:
+                returned = self._function(*arguments)
+        finally:
+            _active.recording = outer
+        self._plans[key] = recording.plan(returned)
+        return returned

@@ -5,9 +5,10 @@ import math
 import operator
 from typing import Any, NamedTuple, TypeAlias
 
-import tilelang.language as T
 import torch
-from tvm.ir import Op
+
+from cann_ops_tilelang.backends.cuda.language import T
+from cann_ops_tilelang.backends.deferred import Deferred
 
 Expr: TypeAlias = Any
 Buffer: TypeAlias = Any
@@ -17,8 +18,10 @@ WARP = 32
 THREADS = 256
 """In a block whose threads work apart."""
 
+MOST_HELD_PACKS = 32768
+"""In a `held_row`."""
+
 _PACK_BYTES = 16
-_MOST_CHUNKS = 64
 
 
 class Row(NamedTuple):
@@ -55,10 +58,7 @@ def row(dtype: torch.dtype, width: int, most_threads: int = THREADS, chunks: int
 
 def held_row(dtype: torch.dtype, width: int, chunks: int) -> Row:
     """Cut a row that stays in a block's registers."""
-    cut = row(dtype, width, 512, chunks)
-    if cut.chunks > _MOST_CHUNKS:
-        raise NotImplementedError(f"on CUDA a row is at most {_MOST_CHUNKS * 512} packs of {cut.pack}, got {width}")
-    return cut
+    return row(dtype, width, 512, chunks)
 
 
 def element(dtype: torch.dtype) -> str:
@@ -169,4 +169,4 @@ def rstd(squares: Expr, count: Expr, eps: Expr) -> Expr:
 @T.macro
 def require(condition: Expr, message: str) -> None:
     """Assert on the device. TileLang's own assertion is dropped where it finds no toolkit."""
-    T.call_intrin("void", Op.get("tl.device_assert_with_msg"), condition, message)
+    T.call_intrin("void", Deferred("tvm.ir:Op").get("tl.device_assert_with_msg"), condition, message)

@@ -1,14 +1,13 @@
 """Kernels as callables: on a GPU through TileLang's JIT, on the CPU in the simulator."""
 
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from cann_ops_tilelang import config
-from cann_ops_tilelang.backends import accelerator
+from cann_ops_tilelang.backends import accelerator, toolchain
 from cann_ops_tilelang.backends.cuda import lowering
 from cann_ops_tilelang.backends.cuda.simulator.program import SHARED_BYTES, Program
 from cann_ops_tilelang.backends.definition import Definition
@@ -30,12 +29,13 @@ class Kernel(accelerator.Kernel):
     def lowered(self) -> lowering.Lowered:
         """The source, which is the same for every architecture."""
         if self._lowered is None:
-            key = self.definition.key(Path(__file__).parent, "*.py")  # no kernel draws on the simulator below
+            key = self.definition.key()
             self._lowered = lowering.fetch(self.definition.function, key, self.definition.trace, lowering.PASS_CONFIGS)
         return self._lowered
 
     def compile(self, capability: tuple[int, int]) -> Callable[..., Any]:
         """Build the kernel with nvcc, or take it from TileLang's cache. That needs no GPU."""
+        toolchain.load()
         import tilelang
 
         target = tilelang.tvm.target.Target({"kind": "cuda", "arch": architecture(capability)})
@@ -66,7 +66,7 @@ class Kernel(accelerator.Kernel):
         self._on_device(device)(*arguments)
 
 
-kernel = accelerator.memoised(Kernel)
+kernel = Kernel.of
 
 
 def architecture(capability: tuple[int, int]) -> str:

@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from cann_ops_tilelang.backends import cache, locks
-from cann_ops_tilelang.backends.definition import source_digest, tilelang_version
+from cann_ops_tilelang.backends import cache, locks, sources, toolchain
+from cann_ops_tilelang.backends.definition import tilelang_version
 from cann_ops_tilelang.backends.simulator import signature
 
 # With no contraction, a kernel rounds where its source does, and so as in the simulator. nvcc's defaults already have
@@ -53,16 +53,18 @@ def fetch(name: str, key: Mapping[str, object], trace: Callable[[], Any], pass_c
     """Return the lowering of the kernel that `key` identifies and `trace` returns."""
 
     def build(folder: Path) -> None:
+        toolchain.load()
         with locks.tilelang:
             (folder / _FILE).write_text(json.dumps(asdict(lower(trace(), pass_configs))))
 
-    own_files = [source_digest(Path(file).parent, Path(file).name) for file in (__file__, signature.__file__)]
+    own_files = sources.module_digest(__name__)
     key = {**key, "pass configs": pass_configs, "tilelang": tilelang_version(), "lowering files": own_files}
     return Lowered(**signature.read_fields(cache.fetch(f"cuda-{name}", key, build) / _FILE))
 
 
 def lower(prim_func: Any, pass_configs: Mapping[str, Any], architecture: str = SIMULATED_ARCHITECTURE) -> Lowered:
     """Lower a kernel, without the cache."""
+    toolchain.load()
     import tilelang
 
     target = tilelang.tvm.target.Target({"kind": "cuda", "arch": architecture})

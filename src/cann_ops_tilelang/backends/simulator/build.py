@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cann_ops_tilelang.backends import cache, compiler
-from cann_ops_tilelang.backends.definition import source_digest, tilelang_version
+from cann_ops_tilelang.backends.definition import tilelang_version
+from cann_ops_tilelang.backends.sources import folder_digest
 
 _SHARED = Path(__file__).parent
 _LIBRARY = "library.so"
@@ -31,7 +32,7 @@ class Model:
         sources = self.folder / "model"
         # One translation unit parses the standard headers once.
         source = "".join(f'#include "{file.name}"\n' for file in sorted(sources.glob("*.cc")))
-        path = self._build("model", source_digest(sources, "*"), source, _MODEL_FLAGS, [sources])
+        path = self._build("model", folder_digest(sources, "*"), source, _MODEL_FLAGS, [sources])
         return ctypes.CDLL(path, ctypes.RTLD_GLOBAL)
 
     def load_kernel(self, name: str, source: str, templates: Sequence[Path] = ()) -> ctypes.CDLL:
@@ -48,6 +49,6 @@ class Model:
             searched = (f"-I{path}" for path in (include, _SHARED, *folders))
             cxx.build_library([file], folder / _LIBRARY, [*flags, *searched])
 
-        headers = source_digest(include, "**/*"), source_digest(_SHARED, "*.h")
+        headers = folder_digest(include, "**/*"), folder_digest(_SHARED, "*.h")
         key = {"source": source, "compiler": cxx, "flags": flags, "headers": headers, "version of folders": version}
         return str(cache.fetch(f"{self.backend}-{name}", key, build) / _LIBRARY)

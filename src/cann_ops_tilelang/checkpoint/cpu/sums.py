@@ -1,16 +1,27 @@
-"""The kernel behind `squares`. A task is one row."""
+"""The converter's own kernel, which measures what a cast lost. A task is one row."""
 
-import tilelang.cpu.language as T
 import torch
+from torch import Tensor
 
+from cann_ops_tilelang.backends import cpu
 from cann_ops_tilelang.backends.cpu import dialect as V
+from cann_ops_tilelang.backends.cpu.language import T
 
 
-def squares(dtype: torch.dtype) -> V.PrimFunc:
+def squares(x: Tensor, y: Tensor) -> tuple[float, float]:
+    """Return `Σ(x - y)²` and `Σx²` of two matrices of one dtype. The first is not finite if an element is not."""
+    sums = torch.empty(len(x), 2, dtype=torch.float32, device="cpu")
+    row_squares(x.dtype)(len(x), 2 * x.nbytes, x, y, sums)
+    error, energy = sums.sum(0, dtype=torch.float64).tolist()
+    return error, energy
+
+
+@cpu.kernel
+def row_squares(dtype: torch.dtype) -> V.PrimFunc:
     rows, columns = V.sizes("rows", "columns")
 
     @T.prim_func
-    def squares(
+    def row_squares(
         row: T.int64,
         x: T.Tensor((rows, columns), V.storage(dtype)),
         y: T.Tensor((rows, columns), V.storage(dtype)),
@@ -28,4 +39,4 @@ def squares(dtype: torch.dtype) -> V.PrimFunc:
             sums[row, 0] = V.total(lanes[0])
             sums[row, 1] = V.total(lanes[1])
 
-    return squares
+    return row_squares

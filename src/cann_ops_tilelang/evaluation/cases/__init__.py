@@ -3,8 +3,9 @@
 import functools
 from collections.abc import Iterable
 
+from cann_ops_tilelang.engram import cases as engram
 from cann_ops_tilelang.evaluation.case import Case, Operator
-from cann_ops_tilelang.evaluation.cases import engram, mhc, quant
+from cann_ops_tilelang.evaluation.cases import mhc, quant
 
 OPERATORS = {operator.name: operator for family in (engram, mhc, quant) for operator in family.OPERATORS}
 

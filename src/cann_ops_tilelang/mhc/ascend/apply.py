@@ -1,27 +1,25 @@
 """The kernels of the mix into a sublayer. A token has `tiles` tiles of `columns` columns."""
 
-import tilelang.ascend.language as T
 import torch
 
-from cann_ops_tilelang.backends.ascend import vector as V
+from cann_ops_tilelang.backends.ascend import dialect as A
+from cann_ops_tilelang.backends.ascend.language import S, T
 from cann_ops_tilelang.mhc.ascend import linear as L
 from cann_ops_tilelang.mhc.ascend import stream_tiling as tiling
 from cann_ops_tilelang.mhc.ascend.stream_tiling import STAGES
 
-S = T.simd
-
 
 @T.macro
-def mix_streams(output: T.Ref, mix: T.Ref, x_ub: V.Buffer, columns: V.Expr) -> None:
+def mix_streams(output: T.Ref, mix: T.Ref, x_ub: A.Buffer, columns: A.Expr) -> None:
     """Write Σ_m mix[m] * x_ub[m, :columns], inside `T.SimdVF`. `output` and `mix` are the first elements of rows."""
     streams = L.rows(x_ub)
     L.combine([output], [L.elements(mix, len(streams))], streams, columns)
 
 
-def apply_forward(dtype: torch.dtype, streams: int) -> V.PrimFunc:
+def apply_forward(dtype: torch.dtype, streams: int) -> A.PrimFunc:
     """A task is one tile."""
     tokens, hidden = T.dynamic("tokens"), T.dynamic("hidden")
-    element, width = V.element(dtype), tiling.apply_forward_width(dtype, streams)
+    element, width = A.element(dtype), tiling.apply_forward_width(dtype, streams)
 
     @T.prim_func
     def apply_forward(
@@ -41,10 +39,10 @@ def apply_forward(dtype: torch.dtype, streams: int) -> V.PrimFunc:
             for task in T.Persistent([tokens * tiles], cores, core, group_size=1, num_stages=STAGES):
                 T.assume_no_conflict(o)
                 t, first = T.truncdiv(task, tiles), T.truncmod(task, tiles) * columns
-                count = V.computed_once(T.min(columns, hidden - first))
+                count = A.computed_once(T.min(columns, hidden - first))
                 with T.Task():
                     T.copy(mix[t, :], mix_ub[:streams])
-                    T.copy(x[t, :, first : first + count], x_ub[:, :count], l2_cache_ctrl=V.READ_ONCE)
+                    T.copy(x[t, :, first : first + count], x_ub[:, :count], l2_cache_ctrl=A.READ_ONCE)
                 with T.SimdVF():
                     mix_streams(o_ub[0], mix_ub[0], x_ub, count)
                 T.copy(o_ub[:count], o[t, first : first + count])
@@ -53,7 +51,7 @@ def apply_forward(dtype: torch.dtype, streams: int) -> V.PrimFunc:
 
 
 @T.macro
-def _add_multiples(targets: L.Rows, weights: L.Rows, source: T.Ref, columns: V.Expr) -> None:
+def _add_multiples(targets: L.Rows, weights: L.Rows, source: T.Ref, columns: A.Expr) -> None:
     """`targets[m] += weights[m] * source`."""
     factors = [L.broadcast(weight) for weight in weights]
     sums = S.alloc_local((len(targets),), "float32")
@@ -66,10 +64,10 @@ def _add_multiples(targets: L.Rows, weights: L.Rows, source: T.Ref, columns: V.E
             L.store(L.at(targets[m], d), sums[m])
 
 
-def apply_backward(dtype: torch.dtype, streams: int) -> V.PrimFunc:
+def apply_backward(dtype: torch.dtype, streams: int) -> A.PrimFunc:
     """A task is a whole token, so that the order of its sums does not depend on the cores."""
     tokens, hidden = T.dynamic("tokens"), T.dynamic("hidden")
-    element, width = V.element(dtype), tiling.apply_backward_width(dtype, streams)
+    element, width = A.element(dtype), tiling.apply_backward_width(dtype, streams)
 
     @T.prim_func
     def apply_backward(
@@ -98,10 +96,10 @@ def apply_backward(dtype: torch.dtype, streams: int) -> V.PrimFunc:
                 for tile in T.Pipelined(tiles, num_stages=STAGES):
                     T.assume_no_conflict(x_grad, cross=True)
                     first = tile * columns
-                    count = V.computed_once(T.min(columns, hidden - first))
+                    count = A.computed_once(T.min(columns, hidden - first))
                     with T.Task():
-                        T.copy(o_grad[t, first : first + count], o_grad_ub[:count], l2_cache_ctrl=V.READ_ONCE)
-                        T.copy(x[t, :, first : first + count], x_ub[:, :count], l2_cache_ctrl=V.READ_ONCE)
+                        T.copy(o_grad[t, first : first + count], o_grad_ub[:count], l2_cache_ctrl=A.READ_ONCE)
+                        T.copy(x[t, :, first : first + count], x_ub[:, :count], l2_cache_ctrl=A.READ_ONCE)
                         T.copy(x_grad[t, :, first : first + count], x_grad_ub[:, :count])
                     with T.SimdVF():
                         totals = [[total] for total in L.elements(mix_grad_ub[0], streams)]

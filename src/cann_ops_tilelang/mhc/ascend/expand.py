@@ -1,16 +1,16 @@
 """The kernels of the expansion. A task is `columns` columns of one token, which has `tiles` such tasks."""
 
-import tilelang.ascend.language as T
 import torch
 
-from cann_ops_tilelang.backends.ascend import vector as V
+from cann_ops_tilelang.backends.ascend import dialect as A
+from cann_ops_tilelang.backends.ascend.language import T
 from cann_ops_tilelang.mhc.ascend.tiling import EXPAND_STAGES, expand_width
 
 
-def expand_forward(dtype: torch.dtype) -> V.PrimFunc:
+def expand_forward(dtype: torch.dtype) -> A.PrimFunc:
     """The copy engines do it all: a tile is loaded once, and stored once for each stream."""
     tokens, streams, hidden = T.dynamic("tokens"), T.dynamic("streams"), T.dynamic("hidden")
-    element, width = V.element(dtype), expand_width(dtype, 1)
+    element, width = A.element(dtype), expand_width(dtype, 1)
 
     @T.prim_func
     def expand_forward(
@@ -28,7 +28,7 @@ def expand_forward(dtype: torch.dtype) -> V.PrimFunc:
             for task in T.Persistent([tokens * tiles], cores, core, group_size=1, num_stages=EXPAND_STAGES):
                 t, first = T.truncdiv(task, tiles), T.truncmod(task, tiles) * columns
                 count = T.min(columns, hidden - first)
-                T.copy(x[t, first : first + count], x_ub[:count], l2_cache_ctrl=V.READ_ONCE)
+                T.copy(x[t, first : first + count], x_ub[:count], l2_cache_ctrl=A.READ_ONCE)
                 for m in T.serial(streams):
                     T.assume_no_conflict(output)
                     T.copy(x_ub[:count], output[t, m, first : first + count])
@@ -36,9 +36,9 @@ def expand_forward(dtype: torch.dtype) -> V.PrimFunc:
     return expand_forward
 
 
-def expand_backward(dtype: torch.dtype, streams: int) -> V.PrimFunc:
+def expand_backward(dtype: torch.dtype, streams: int) -> A.PrimFunc:
     tokens, hidden = T.dynamic("tokens"), T.dynamic("hidden")
-    element, width = V.element(dtype), expand_width(dtype, streams + 1)
+    element, width = A.element(dtype), expand_width(dtype, streams + 1)
 
     @T.prim_func
     def expand_backward(
@@ -58,13 +58,13 @@ def expand_backward(dtype: torch.dtype, streams: int) -> V.PrimFunc:
                 T.assume_no_conflict(x_grad)
                 t, first = T.truncdiv(task, tiles), T.truncmod(task, tiles) * columns
                 count = T.min(columns, hidden - first)
-                T.copy(output_grad[t, :, first : first + count], output_grad_ub[:, :count], l2_cache_ctrl=V.READ_ONCE)
+                T.copy(output_grad[t, :, first : first + count], output_grad_ub[:, :count], l2_cache_ctrl=A.READ_ONCE)
                 with T.SimdVF():
-                    for d in V.steps(columns):
-                        total = V.mutable(V.load(output_grad_ub[0, d]))
+                    for d in A.steps(columns):
+                        total = A.mutable(A.load(output_grad_ub[0, d]))
                         for m in T.unroll(1, streams, explicit=True):
-                            V.add(total, V.load(output_grad_ub[m, d]))
-                        V.store(x_grad_ub[d], total)
+                            A.add(total, A.load(output_grad_ub[m, d]))
+                        A.store(x_grad_ub[d], total)
                 T.copy(x_grad_ub[:count], x_grad[t, first : first + count])
 
     return expand_backward

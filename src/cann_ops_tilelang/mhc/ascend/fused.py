@@ -3,10 +3,10 @@
 The first rows load while Sinkhorn runs. Tasks are smaller than a group if that spreads the rows over more cores.
 """
 
-import tilelang.ascend.language as T
 import torch
 
-from cann_ops_tilelang.backends.ascend import vector as V
+from cann_ops_tilelang.backends.ascend import dialect as A
+from cann_ops_tilelang.backends.ascend.language import S, T
 from cann_ops_tilelang.mhc.ascend import lane_groups as G
 from cann_ops_tilelang.mhc.ascend import mix_tiling, sinkhorn, split
 from cann_ops_tilelang.mhc.ascend.apply import mix_streams
@@ -15,16 +15,14 @@ from cann_ops_tilelang.mhc.ascend.mix_tiling import FUSED_STAGES, STAGES
 from cann_ops_tilelang.mhc.ascend.rmsnorm import rstd
 from cann_ops_tilelang.mhc.pre_split_mixes import logit_count
 
-S = T.simd
 
-
-def big_fuse(dtype: torch.dtype, streams: int) -> V.PrimFunc:
+def big_fuse(dtype: torch.dtype, streams: int) -> A.PrimFunc:
     """`per_element` is 1 / (streams * hidden). A token's row is `tiles` tiles of `columns` columns.
 
     A macro renames its argument, and launches bind by name, so the macros must not call two epsilons the same.
     """
     tokens, hidden = T.dynamic("tokens"), T.dynamic("hidden")
-    element, width = V.element(dtype), mix_tiling.fused_width(dtype, streams)
+    element, width = A.element(dtype), mix_tiling.fused_width(dtype, streams)
     logits, size, group = logit_count(streams), streams * streams, mix_tiling.group_tokens(streams)
 
     @T.prim_func
@@ -53,8 +51,8 @@ def big_fuse(dtype: torch.dtype, streams: int) -> V.PrimFunc:
             T.assume(columns <= width)
             scale_ub, base_ub = split.load_parameter(mhc_scale), split.load_parameter(mhc_base)
             out_mul_ub = T.alloc_shared((group, logits), "float32")
-            sqrsum_ub = T.alloc_shared((V.LANES,), "float32")
-            pre_ub = T.alloc_shared((V.LANES,), "float32")
+            sqrsum_ub = T.alloc_shared((A.LANES,), "float32")
+            pre_ub = T.alloc_shared((A.LANES,), "float32")
             post_ub = T.alloc_shared((group, streams), "float32")
             comb_ub = T.alloc_shared((group, size), "float32")
             residual_ub = T.alloc_shared((streams, width), element)
@@ -97,7 +95,7 @@ def big_fuse(dtype: torch.dtype, streams: int) -> V.PrimFunc:
                         T.copy(
                             residual[t + member, :, first : first + length],
                             residual_ub[:, :length],
-                            l2_cache_ctrl=V.READ_ONCE,
+                            l2_cache_ctrl=A.READ_ONCE,
                         )
                         with T.SimdVF():
                             mix_streams(layer_input_ub[0], pre_ub[pre], residual_ub, length)

@@ -1,18 +1,15 @@
 """The kernels of the mHC head. A task is one tile of tokens, and a register holds one stream of 64 of them."""
 
-import tilelang.ascend.language as T
-
-from cann_ops_tilelang.backends.ascend import vector as V
+from cann_ops_tilelang.backends.ascend import dialect as A
+from cann_ops_tilelang.backends.ascend.language import S, T
 from cann_ops_tilelang.mhc.ascend.tiling import HEAD_TOKENS, MAX_STREAMS
-
-S = T.simd
 
 _STAGES = 2
 _BLOCK = 8  # fp32 elements in a block of UB, the least that a buffer takes
 
 
 @T.macro
-def _lanes(first: V.Expr, m: V.Expr, count: V.Expr, streams: int) -> tuple[V.Expr, V.Expr]:
+def _lanes(first: A.Expr, m: A.Expr, count: A.Expr, streams: int) -> tuple[A.Expr, A.Expr]:
     """Return where stream `m` of the tokens from `first` lies in a tile, and which of them are among its `count`."""
     token = S.vci(first, "int32")
     places = T.reinterpret(S.vadds(S.vmuls(token, streams), m), "uint32x64")
@@ -21,11 +18,11 @@ def _lanes(first: V.Expr, m: V.Expr, count: V.Expr, streams: int) -> tuple[V.Exp
 
 
 @T.macro
-def _sigmoid(x: V.Expr, scale: V.Expr, base: V.Expr) -> tuple[V.Expr, V.Expr]:
-    return V.sigmoid(S.vadd(S.vmul(x, scale), base))
+def _sigmoid(x: A.Expr, scale: A.Expr, base: A.Expr) -> tuple[A.Expr, A.Expr]:
+    return A.sigmoid(S.vadd(S.vmul(x, scale), base))
 
 
-def head_mix_forward(streams: int) -> V.PrimFunc:
+def head_mix_forward(streams: int) -> A.PrimFunc:
     tokens = T.dynamic("tokens")
 
     @T.prim_func
@@ -53,7 +50,7 @@ def head_mix_forward(streams: int) -> V.PrimFunc:
                     scale = S.vld(scale_ub[0], "BRC_B32")
                     for m in T.serial(streams):
                         base = S.vld(base_ub[m], "BRC_B32")
-                        for first in T.serial(0, HEAD_TOKENS, V.LANES):
+                        for first in T.serial(0, HEAD_TOKENS, A.LANES):
                             places, is_token = _lanes(first, m, tokens - tile * HEAD_TOKENS, streams)
                             mix = _sigmoid(S.vgather2(input_ub[0, 0], places, is_token), scale, base)[0]
                             S.vscatter(S.vadds(mix, eps), output_ub[0, 0], places, is_token)
@@ -62,7 +59,7 @@ def head_mix_forward(streams: int) -> V.PrimFunc:
     return head_mix_forward
 
 
-def head_mix_backward(streams: int) -> V.PrimFunc:
+def head_mix_backward(streams: int) -> A.PrimFunc:
     """Each partial has a core, which writes zeros if it gets no tile."""
     tokens, partials = T.dynamic("tokens"), T.dynamic("partials")
 
@@ -83,8 +80,8 @@ def head_mix_backward(streams: int) -> V.PrimFunc:
             input_ub = T.alloc_shared((HEAD_TOKENS, streams), "float32")
             input_grad_ub = T.alloc_shared((HEAD_TOKENS, streams), "float32")
             # The sums are kept by lane until the last tile.
-            scale_sums_ub = T.alloc_shared((V.LANES,), "float32")
-            base_sums_ub = T.alloc_shared((streams, V.LANES), "float32")
+            scale_sums_ub = T.alloc_shared((A.LANES,), "float32")
+            base_sums_ub = T.alloc_shared((streams, A.LANES), "float32")
             scale_grad_ub = T.alloc_shared((_BLOCK,), "float32")
             base_grad_ub = T.alloc_shared((MAX_STREAMS,), "float32")
             staged = dict.fromkeys((output_grad_ub, input_ub, input_grad_ub), _STAGES)
@@ -109,7 +106,7 @@ def head_mix_backward(streams: int) -> V.PrimFunc:
                     for m in T.serial(streams):
                         base = S.vld(base_ub[m], "BRC_B32")
                         base_sum[0] = S.vld(base_sums_ub[m, 0])
-                        for first in T.serial(0, HEAD_TOKENS, V.LANES):
+                        for first in T.serial(0, HEAD_TOKENS, A.LANES):
                             places, is_token = _lanes(first, m, tokens - tile * HEAD_TOKENS, streams)
                             x = S.vgather2(input_ub[0, 0], places, is_token)
                             mix, complement = _sigmoid(x, scale, base)

@@ -9,12 +9,9 @@ lanes past the last token may hold anything.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import tilelang.ascend.language as T
-
-from cann_ops_tilelang.backends.ascend import vector as V
+from cann_ops_tilelang.backends.ascend import dialect as A
+from cann_ops_tilelang.backends.ascend.language import S, T
 from cann_ops_tilelang.mhc.ascend.mix_tiling import span
-
-S = T.simd
 
 
 @dataclass(frozen=True)
@@ -22,10 +19,10 @@ class Lanes:
     """What each lane of a group stands for."""
 
     streams: int
-    index: V.Expr
-    token: V.Expr
-    column: V.Expr
-    is_column: V.Expr  # false in the padding
+    index: A.Expr
+    token: A.Expr
+    column: A.Expr
+    is_column: A.Expr  # false in the padding
 
 
 def each(count: int) -> tuple[int, ...]:
@@ -43,30 +40,30 @@ def lanes_of(streams: int) -> Lanes:
 
 
 @T.macro
-def places(lanes: Lanes, stride: int) -> V.Expr:
+def places(lanes: Lanes, stride: int) -> A.Expr:
     """Return where the first group's first row lies in a tile whose tokens are `stride` elements apart."""
     offsets = S.vadd(S.vmuls(lanes.token, stride), lanes.column)
     return offsets
 
 
-def moved(offsets: V.Expr, by: V.Expr = None) -> V.Expr:
+def moved(offsets: A.Expr, by: A.Expr = None) -> A.Expr:
     """Return the indices of a gather or scatter. Those keep their base, which has to be on a block of UB."""
     return T.reinterpret(offsets if by is None else S.vadds(offsets, by), "uint32x64")
 
 
 @T.macro
-def _partner(index: V.Expr, distance: int) -> V.Expr:
+def _partner(index: A.Expr, distance: int) -> A.Expr:
     partner = S.vxor(index, S.vdup(distance, "int32"))
     return partner
 
 
-def partners(lanes: Lanes, first: int, last: int) -> list[V.Expr]:
+def partners(lanes: Lanes, first: int, last: int) -> list[A.Expr]:
     """Return the exchanges that join the lanes whose distance is a multiple of `first`, in runs of `last`."""
     return [_partner(lanes.index, 1 << bit) for bit in range(first.bit_length() - 1, last.bit_length() - 1)]
 
 
 @T.macro
-def fold(combine: Callable[..., V.Expr], value: V.Expr, exchanges: Sequence[V.Expr]) -> V.Expr:
+def fold(combine: Callable[..., A.Expr], value: A.Expr, exchanges: Sequence[A.Expr]) -> A.Expr:
     """Reduce over the lanes that `exchanges` join. Each of them gets the result, with the same bits."""
     if len(exchanges) == 0:
         return value
@@ -75,7 +72,7 @@ def fold(combine: Callable[..., V.Expr], value: V.Expr, exchanges: Sequence[V.Ex
 
 
 @T.macro
-def load_matrix(tile: V.Buffer, offsets: V.Expr, first: V.Expr, lanes: Lanes) -> V.Buffer:
+def load_matrix(tile: A.Buffer, offsets: A.Expr, first: A.Expr, lanes: Lanes) -> A.Buffer:
     """Return the matrices of the group from token `first` on, as mutable registers with zeros in the padding."""
     matrix = S.alloc_local((lanes.streams,), "float32")
     for i in each(lanes.streams):
@@ -84,6 +81,6 @@ def load_matrix(tile: V.Buffer, offsets: V.Expr, first: V.Expr, lanes: Lanes) ->
 
 
 @T.macro
-def store_matrix(tile: V.Buffer, offsets: V.Expr, first: V.Expr, lanes: Lanes, matrix: V.Buffer) -> None:
+def store_matrix(tile: A.Buffer, offsets: A.Expr, first: A.Expr, lanes: Lanes, matrix: A.Buffer) -> None:
     for i in each(lanes.streams):
         S.vscatter(matrix[i], tile[0, 0], moved(offsets, (first * lanes.streams + i) * lanes.streams), lanes.is_column)

@@ -1,8 +1,7 @@
 """The kernels that fold a norm's weight into `fn`. A task is some columns of up to `MERGE_LOGITS` rows."""
 
-import tilelang.ascend.language as T
-
-from cann_ops_tilelang.backends.ascend import vector as V
+from cann_ops_tilelang.backends.ascend import dialect as A
+from cann_ops_tilelang.backends.ascend.language import S, T
 from cann_ops_tilelang.mhc.ascend.stream_tiling import (
     MERGE_BACKWARD_COLUMNS,
     MERGE_FORWARD_COLUMNS,
@@ -10,13 +9,11 @@ from cann_ops_tilelang.mhc.ascend.stream_tiling import (
     STAGES,
 )
 
-S = T.simd
 
-
-def merge_forward() -> V.PrimFunc:
+def merge_forward() -> A.PrimFunc:
     logits, width = T.dynamic("logits"), T.dynamic("width")
     columns = MERGE_FORWARD_COLUMNS
-    starts = tuple(range(0, columns, V.LANES))
+    starts = tuple(range(0, columns, A.LANES))
 
     @T.prim_func
     def merge_forward(
@@ -49,10 +46,10 @@ def merge_forward() -> V.PrimFunc:
     return merge_forward
 
 
-def merge_backward() -> V.PrimFunc:
+def merge_backward() -> A.PrimFunc:
     logits, width = T.dynamic("logits"), T.dynamic("width")
     columns = MERGE_BACKWARD_COLUMNS
-    starts = tuple(range(0, columns, V.LANES))
+    starts = tuple(range(0, columns, A.LANES))
 
     @T.prim_func
     def merge_backward(

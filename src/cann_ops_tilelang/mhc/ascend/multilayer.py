@@ -1,11 +1,10 @@
 """The kernel that recomputes several layers. A task takes one tile of a token through them all, within UB."""
 
-import tilelang
-import tilelang.ascend.language as T
 import torch
 
 from cann_ops_tilelang.backends import addresses
-from cann_ops_tilelang.backends.ascend import vector as V
+from cann_ops_tilelang.backends.ascend import dialect as A
+from cann_ops_tilelang.backends.ascend.language import T
 from cann_ops_tilelang.mhc.ascend import linear as L
 from cann_ops_tilelang.mhc.ascend import stream_tiling as tiling
 from cann_ops_tilelang.mhc.ascend.post import by_destination
@@ -18,19 +17,19 @@ _INITIAL = len(_SLOTS)  # where the slots of initial residuals start, after thos
 _LOADED, _CONSUMED, _COMPUTED, _STORED = "MTE2_V", "V_MTE2", "V_MTE3", "MTE3_V"
 
 _PASS_CONFIGS = {
-    tilelang.PassConfigKey.TL_ENABLE_AUTO_SCHEDULE: False,
-    tilelang.PassConfigKey.TL_DISABLE_LOOP_UNSWITCHING: True,  # it fails on a tensor made from an address
+    "tl.enable_auto_schedule": False,
+    "tl.disable_loop_unswitching": True,  # it fails on a tensor made from an address
 }
 
 
-def recompute(dtype: torch.dtype, streams: int) -> V.PrimFunc:
+def recompute(dtype: torch.dtype, streams: int) -> A.PrimFunc:
     """There are `layers` inputs, and `outputs` outputs. After `cores` come the addresses, list by list.
 
     A residual is read a turn after it is written, which TileLang's buffer versions cannot express. So the kernel sets
     its own flags. Turns alternate between two slots, across tasks too, and the pipes never drain before the end.
     """
     tokens, hidden = T.dynamic("tokens"), T.dynamic("hidden")
-    element, width = V.element(dtype), tiling.recompute_width(dtype, streams)
+    element, width = A.element(dtype), tiling.recompute_width(dtype, streams)
     row, mix, matrix = (tokens, hidden), (tokens, streams), (tokens, streams**2)
 
     @T.prim_func
@@ -56,13 +55,13 @@ def recompute(dtype: torch.dtype, streams: int) -> V.PrimFunc:
                 T.ascend_set_flag(_STORED, each)
 
             for task in T.Persistent([tokens * tiles], cores, core, group_size=1):
-                t = V.computed_once(T.truncdiv(task, tiles))
-                first = V.computed_once(T.truncmod(task, tiles) * columns)
-                count = V.computed_once(T.min(columns, hidden - first))
+                t = A.computed_once(T.truncdiv(task, tiles))
+                first = A.computed_once(T.truncmod(task, tiles) * columns)
+                count = A.computed_once(T.min(columns, hidden - first))
                 for layer in T.serial(layers):
                     turn = earlier_turns + layer  # named, or TileLang cannot bound the flags' numbers
                     slot = turn % 2
-                    source = V.computed_once(T.Select(layer == 0, _INITIAL + slot, 1 - slot))
+                    source = A.computed_once(T.Select(layer == 0, _INITIAL + slot, 1 - slot))
                     pre_mix = addresses.tensor(lists["pre_mix"], layer, mix, "float32")
                     layer_output = addresses.tensor(lists["layer_output"], layer, row, element)
                     post_mix = addresses.tensor(lists["post_mix"], layer, mix, "float32")
@@ -75,14 +74,14 @@ def recompute(dtype: torch.dtype, streams: int) -> V.PrimFunc:
                         T.copy(
                             initial_residual[t, :, first : first + count],
                             residual_ub[_INITIAL + slot, :, :count],
-                            l2_cache_ctrl=V.READ_ONCE,
+                            l2_cache_ctrl=A.READ_ONCE,
                         )
                     T.copy(pre_mix[t, :], pre_ub[slot, :streams])
                     if layer < outputs:
                         T.copy(post_mix[t, :], post_ub[slot, :streams])
                         T.copy(comb_mix[t, :], comb_ub[slot, : streams**2])
                         T.copy(
-                            layer_output[t, first : first + count], output_ub[slot, :count], l2_cache_ctrl=V.READ_ONCE
+                            layer_output[t, first : first + count], output_ub[slot, :count], l2_cache_ctrl=A.READ_ONCE
                         )
                     T.ascend_set_flag(_LOADED, slot)
 

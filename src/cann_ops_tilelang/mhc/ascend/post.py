@@ -3,29 +3,29 @@
 `comb_res_mix` is flattened, so that it reaches UB in one piece whatever the stream count.
 """
 
-import tilelang.ascend.language as T
 import torch
 
-from cann_ops_tilelang.backends.ascend import vector as V
+from cann_ops_tilelang.backends.ascend import dialect as A
+from cann_ops_tilelang.backends.ascend.language import T
 from cann_ops_tilelang.mhc.ascend import linear as L
 from cann_ops_tilelang.mhc.ascend import stream_tiling as tiling
 from cann_ops_tilelang.mhc.ascend.stream_tiling import STAGES
 
 
-def by_source(post: V.Expr, comb: V.Expr, streams: int) -> L.Table:
+def by_source(post: A.Expr, comb: A.Expr, streams: int) -> L.Table:
     """Return the mixes that start at these elements: one list for the sublayer's output, then one for each stream."""
     return [L.elements(first, streams) for first in (post, *L.elements(comb, streams, stride=streams))]
 
 
-def by_destination(post: V.Expr, comb: V.Expr, streams: int) -> L.Table:
+def by_destination(post: A.Expr, comb: A.Expr, streams: int) -> L.Table:
     """Return the transpose of `by_source`."""
     return list(zip(*by_source(post, comb, streams), strict=True))
 
 
-def post_forward(dtype: torch.dtype, streams: int) -> V.PrimFunc:
+def post_forward(dtype: torch.dtype, streams: int) -> A.PrimFunc:
     """A task is one tile."""
     tokens, hidden = T.dynamic("tokens"), T.dynamic("hidden")
-    element, width = V.element(dtype), tiling.post_forward_width(dtype, streams)
+    element, width = A.element(dtype), tiling.post_forward_width(dtype, streams)
 
     @T.prim_func
     def post_forward(
@@ -49,12 +49,12 @@ def post_forward(dtype: torch.dtype, streams: int) -> V.PrimFunc:
             for task in T.Persistent([tokens * tiles], cores, core, group_size=1, num_stages=STAGES):
                 T.assume_no_conflict(out)
                 t, first = T.truncdiv(task, tiles), T.truncmod(task, tiles) * columns
-                count = V.computed_once(T.min(columns, hidden - first))
+                count = A.computed_once(T.min(columns, hidden - first))
                 with T.Task():
                     T.copy(post_layer_mix[t, :], post_ub[:streams])
                     T.copy(comb_res_mix[t, :], comb_ub[: streams**2])
-                    T.copy(x[t, first : first + count], x_ub[:count], l2_cache_ctrl=V.READ_ONCE)
-                    T.copy(residual[t, :, first : first + count], residual_ub[:, :count], l2_cache_ctrl=V.READ_ONCE)
+                    T.copy(x[t, first : first + count], x_ub[:count], l2_cache_ctrl=A.READ_ONCE)
+                    T.copy(residual[t, :, first : first + count], residual_ub[:, :count], l2_cache_ctrl=A.READ_ONCE)
                 with T.SimdVF():
                     weights = by_destination(post_ub[0], comb_ub[0], streams)
                     L.combine(L.rows(out_ub), weights, [x_ub[0], *L.rows(residual_ub)], count)
@@ -63,13 +63,13 @@ def post_forward(dtype: torch.dtype, streams: int) -> V.PrimFunc:
     return post_forward
 
 
-def post_backward(dtype: torch.dtype, streams: int) -> V.PrimFunc:
+def post_backward(dtype: torch.dtype, streams: int) -> A.PrimFunc:
     """A task is a whole token, so that the order of its sums does not depend on the cores.
 
     The mixes and the sums of their gradients do not fit the registers together, so a tile is walked once for each.
     """
     tokens, hidden = T.dynamic("tokens"), T.dynamic("hidden")
-    element, width = V.element(dtype), tiling.post_backward_width(dtype, streams)
+    element, width = A.element(dtype), tiling.post_backward_width(dtype, streams)
 
     @T.prim_func
     def post_backward(
@@ -113,11 +113,11 @@ def post_backward(dtype: torch.dtype, streams: int) -> V.PrimFunc:
                     T.assume_no_conflict(grad_x)
                     T.assume_no_conflict(grad_residual)
                     first = tile * columns
-                    count = V.computed_once(T.min(columns, hidden - first))
+                    count = A.computed_once(T.min(columns, hidden - first))
                     with T.Task():
-                        T.copy(d_o[t, :, first : first + count], d_o_ub[:, :count], l2_cache_ctrl=V.READ_ONCE)
-                        T.copy(x[t, first : first + count], x_ub[:count], l2_cache_ctrl=V.READ_ONCE)
-                        T.copy(residual[t, :, first : first + count], residual_ub[:, :count], l2_cache_ctrl=V.READ_ONCE)
+                        T.copy(d_o[t, :, first : first + count], d_o_ub[:, :count], l2_cache_ctrl=A.READ_ONCE)
+                        T.copy(x[t, first : first + count], x_ub[:count], l2_cache_ctrl=A.READ_ONCE)
+                        T.copy(residual[t, :, first : first + count], residual_ub[:, :count], l2_cache_ctrl=A.READ_ONCE)
                     with T.SimdVF():
                         weights = by_source(post_ub[0], comb_ub[0], streams)
                         L.combine([grad_x_ub[0], *L.rows(grad_residual_ub)], weights, L.rows(d_o_ub), count)

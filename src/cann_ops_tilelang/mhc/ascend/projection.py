@@ -3,21 +3,19 @@
 The products are the platform's, and take fp32. So each kernel also leaves an fp32 copy of `x`, unless `x` is one.
 """
 
-import tilelang.ascend.language as T
 import torch
 
-from cann_ops_tilelang.backends.ascend import vector as V
+from cann_ops_tilelang.backends.ascend import dialect as A
+from cann_ops_tilelang.backends.ascend.language import S, T
 from cann_ops_tilelang.mhc.ascend import linear as L
 from cann_ops_tilelang.mhc.ascend import stream_tiling as tiling
 from cann_ops_tilelang.mhc.ascend.stream_tiling import STAGES
-
-S = T.simd
 
 _READ_NEXT = "NORMAL_FV"  # keeps a store in L2 for the product that follows, which the default does not
 
 
 @T.macro
-def _widen(x_ub: V.Buffer, wide_ub: V.Buffer | None, d: V.Expr) -> V.Expr:
+def _widen(x_ub: A.Buffer, wide_ub: A.Buffer | None, d: A.Expr) -> A.Expr:
     """Return one register of `x`, and keep it in `wide_ub` if there is one."""
     wide = L.load(x_ub[d])
     if wide_ub is not None:
@@ -25,10 +23,10 @@ def _widen(x_ub: V.Buffer, wide_ub: V.Buffer | None, d: V.Expr) -> V.Expr:
     return wide
 
 
-def project_forward(dtype: torch.dtype) -> V.PrimFunc:
+def project_forward(dtype: torch.dtype) -> A.PrimFunc:
     """A task is a whole token, so that the order of its sum does not depend on the cores. fp32 needs no `wide_x`."""
     tokens, width = T.dynamic("tokens"), T.dynamic("width")
-    element, longest, widens = V.element(dtype), tiling.project_forward_width(dtype), dtype != torch.float32
+    element, longest, widens = A.element(dtype), tiling.project_forward_width(dtype), dtype != torch.float32
 
     @T.prim_func
     def project_forward(
@@ -51,7 +49,7 @@ def project_forward(dtype: torch.dtype) -> V.PrimFunc:
                     L.clear(sqrsum_ub)
                 for tile in T.Pipelined(tiles, num_stages=STAGES):
                     first = tile * columns
-                    count = V.computed_once(T.min(columns, width - first))
+                    count = A.computed_once(T.min(columns, width - first))
                     T.copy(x[t, first : first + count], x_ub[:count])
                     with T.SimdVF():
                         squares = S.alloc_local((1,), "float32")
@@ -70,10 +68,10 @@ def project_forward(dtype: torch.dtype) -> V.PrimFunc:
     return project_forward
 
 
-def project_backward(dtype: torch.dtype) -> V.PrimFunc:
+def project_backward(dtype: torch.dtype) -> A.PrimFunc:
     """A task is one tile. `scratch` brings the gradient through the product, and takes the fp32 copy of `x` away."""
     tokens, width = T.dynamic("tokens"), T.dynamic("width")
-    element, longest, widens = V.element(dtype), tiling.project_backward_width(dtype), dtype != torch.float32
+    element, longest, widens = A.element(dtype), tiling.project_backward_width(dtype), dtype != torch.float32
 
     @T.prim_func
     def project_backward(
@@ -98,7 +96,7 @@ def project_backward(dtype: torch.dtype) -> V.PrimFunc:
                 T.assume_no_conflict(scratch, cross=True)
                 T.assume_no_conflict(x_grad, cross=True)
                 t, first = T.truncdiv(task, tiles), T.truncmod(task, tiles) * columns
-                count = V.computed_once(T.min(columns, width - first))
+                count = A.computed_once(T.min(columns, width - first))
                 with T.Task():
                     T.copy(sqrsum_grad[t, :], sqrsum_grad_ub[:1])
                     T.copy(x[t, first : first + count], x_ub[:count])

@@ -1,22 +1,19 @@
 """The kernels that normalise the logits. A lane is a token, and tensors are flat, so any logit count runs them."""
 
-import tilelang.ascend.language as T
-
-from cann_ops_tilelang.backends.ascend import vector as V
+from cann_ops_tilelang.backends.ascend import dialect as A
+from cann_ops_tilelang.backends.ascend.language import S, T
 from cann_ops_tilelang.mhc.ascend.lane_groups import moved
 from cann_ops_tilelang.mhc.ascend.mix_tiling import NORM_ELEMENTS, NORM_TOKENS, STAGES
 
-S = T.simd
-
 
 @T.macro
-def rstd(sqrsum: V.Expr, per_element: V.Expr, rms_eps: V.Expr) -> V.Expr:
+def rstd(sqrsum: A.Expr, per_element: A.Expr, rms_eps: A.Expr) -> A.Expr:
     """Return 1 / sqrt(sqrsum * per_element + rms_eps)."""
-    return V.divide(S.vdup(1.0, "float32"), S.vsqrt(S.vadds(S.vmuls(sqrsum, per_element), rms_eps)))
+    return A.divide(S.vdup(1.0, "float32"), S.vsqrt(S.vadds(S.vmuls(sqrsum, per_element), rms_eps)))
 
 
 @T.macro
-def _tokens_from(first: V.Expr, count: V.Expr, logits: V.Expr) -> tuple[V.Expr, V.Expr]:
+def _tokens_from(first: A.Expr, count: A.Expr, logits: A.Expr) -> tuple[A.Expr, A.Expr]:
     """Return where the logits of the tokens from `first` start in a tile, and which are among its `count`."""
     token = S.vci(first, "int32")
     starts, is_token = S.vmuls(token, logits), S.vcmps(token, count, op="lt")
@@ -24,12 +21,12 @@ def _tokens_from(first: V.Expr, count: V.Expr, logits: V.Expr) -> tuple[V.Expr, 
 
 
 @T.macro
-def _accumulate(total_ub: V.Buffer, term_ub: V.Buffer, length: V.Expr) -> None:
-    for start in T.serial(0, length, V.LANES):
+def _accumulate(total_ub: A.Buffer, term_ub: A.Buffer, length: A.Expr) -> None:
+    for start in T.serial(0, length, A.LANES):
         S.vsts(total_ub[start], S.vadd(S.vld(total_ub[start]), S.vld(term_ub[start])))
 
 
-def rmsnorm_forward(is_split: bool) -> V.PrimFunc:
+def rmsnorm_forward(is_split: bool) -> A.PrimFunc:
     """`per_element` is 1 / rms_group_size. Without `is_split` there is one partial, and it is the sum."""
     splits, tokens, elements = T.dynamic("splits"), T.dynamic("tokens"), T.dynamic("elements")
 
@@ -74,7 +71,7 @@ def rmsnorm_forward(is_split: bool) -> V.PrimFunc:
                             _accumulate(out_mul_ub, out_mul_part_ub, length)
                             _accumulate(sqrsum_ub, sqrsum_part_ub, count)
                 with T.SimdVF():
-                    for first in T.serial(0, count, V.LANES):
+                    for first in T.serial(0, count, A.LANES):
                         starts, is_token = _tokens_from(first, count, logits)
                         r = rstd(S.vld(sqrsum_ub[first]), per_element, rms_eps)
                         for j in T.serial(logits):
@@ -88,7 +85,7 @@ def rmsnorm_forward(is_split: bool) -> V.PrimFunc:
     return rmsnorm_forward
 
 
-def rmsnorm_backward() -> V.PrimFunc:
+def rmsnorm_backward() -> A.PrimFunc:
     tokens, elements = T.dynamic("tokens"), T.dynamic("elements")
 
     @T.prim_func
@@ -125,7 +122,7 @@ def rmsnorm_backward() -> V.PrimFunc:
                 T.copy(sqrsum[t : t + count], sqrsum_ub[:count])
                 with T.SimdVF():
                     dot = S.alloc_local((1,), "float32")
-                    for first in T.serial(0, count, V.LANES):
+                    for first in T.serial(0, count, A.LANES):
                         starts, is_token = _tokens_from(first, count, logits)
                         r = rstd(S.vld(sqrsum_ub[first]), per_element, rms_eps)
                         dot[0] = S.vdup(0.0, "float32")

@@ -2,17 +2,14 @@
 
 from collections.abc import Sequence
 
-import tilelang.ascend.language as T
-
-from cann_ops_tilelang.backends.ascend import vector as V
+from cann_ops_tilelang.backends.ascend import dialect as A
+from cann_ops_tilelang.backends.ascend.language import S, T
 from cann_ops_tilelang.mhc.ascend import lane_groups as G
 from cann_ops_tilelang.mhc.ascend import mix_tiling
 from cann_ops_tilelang.mhc.ascend.lane_groups import Lanes, each
 from cann_ops_tilelang.mhc.ascend.mix_tiling import STAGES
 
-S = T.simd
-
-Exchanges = Sequence[V.Expr]
+Exchanges = Sequence[A.Expr]
 
 
 def along_rows(lanes: Lanes) -> Exchanges:
@@ -21,7 +18,7 @@ def along_rows(lanes: Lanes) -> Exchanges:
 
 
 @T.macro
-def _softmax(matrix: V.Buffer, lanes: Lanes, exchanges: Exchanges) -> None:
+def _softmax(matrix: A.Buffer, lanes: Lanes, exchanges: Exchanges) -> None:
     for i in each(lanes.streams):
         if lanes.streams == mix_tiling.span(lanes.streams):
             largest = G.fold(S.vmax, matrix[i], exchanges)
@@ -30,18 +27,18 @@ def _softmax(matrix: V.Buffer, lanes: Lanes, exchanges: Exchanges) -> None:
             padded = S.vsel(matrix[i], S.vselr(matrix[i], S.vsub(lanes.index, lanes.column)), lanes.is_column)
             largest = G.fold(S.vmax, padded, exchanges)
         powers = S.vexpdif(matrix[i], largest, lanes.is_column)
-        matrix[i] = V.divide(powers, G.fold(S.vadd, powers, exchanges))
+        matrix[i] = A.divide(powers, G.fold(S.vadd, powers, exchanges))
 
 
 @T.macro
-def _start(matrix: V.Buffer, lanes: Lanes, exchanges: Exchanges, eps: V.Expr) -> None:
+def _start(matrix: A.Buffer, lanes: Lanes, exchanges: Exchanges, eps: A.Expr) -> None:
     _softmax(matrix, lanes, exchanges)
     for i in each(lanes.streams):
         matrix[i] = S.vadds(matrix[i], eps, lanes.is_column)
 
 
 @T.macro
-def _column_factor(matrix: V.Buffer, one: V.Expr, lanes: Lanes, eps: V.Expr) -> V.Expr:
+def _column_factor(matrix: A.Buffer, one: A.Expr, lanes: Lanes, eps: A.Expr) -> A.Expr:
     """Return what a column step multiplies by. It is zero in the padding, whose sum may be zero too."""
     total = S.alloc_local((1,), "float32")
     total[0] = S.vadds(matrix[0], eps)
@@ -52,22 +49,22 @@ def _column_factor(matrix: V.Buffer, one: V.Expr, lanes: Lanes, eps: V.Expr) -> 
 
 
 @T.macro
-def _column_step(matrix: V.Buffer, one: V.Expr, lanes: Lanes, eps: V.Expr) -> None:
+def _column_step(matrix: A.Buffer, one: A.Expr, lanes: Lanes, eps: A.Expr) -> None:
     factor = _column_factor(matrix, one, lanes, eps)
     for i in each(lanes.streams):
         matrix[i] = S.vmul(matrix[i], factor)
 
 
 @T.macro
-def _row_step(matrix: V.Buffer, i: int, exchanges: Exchanges, eps: V.Expr) -> V.Expr:
+def _row_step(matrix: A.Buffer, i: int, exchanges: Exchanges, eps: A.Expr) -> A.Expr:
     """Normalise row `i`, and return its divisor."""
     divisor = S.vadds(G.fold(S.vadd, matrix[i], exchanges), eps)
-    matrix[i] = V.divide(matrix[i], divisor)
+    matrix[i] = A.divide(matrix[i], divisor)
     return divisor
 
 
 @T.macro
-def normalise(matrix: V.Buffer, lanes: Lanes, exchanges: Exchanges, repeat: V.Expr, eps: V.Expr) -> None:
+def normalise(matrix: A.Buffer, lanes: Lanes, exchanges: Exchanges, repeat: A.Expr, eps: A.Expr) -> None:
     """Turn a group's logits into its mixes, in place."""
     one = S.vdup(1.0, "float32")
     _start(matrix, lanes, exchanges, eps)
@@ -79,7 +76,7 @@ def normalise(matrix: V.Buffer, lanes: Lanes, exchanges: Exchanges, repeat: V.Ex
 
 
 @T.macro
-def _undo_column_step(grad: V.Buffer, before: V.Buffer, one: V.Expr, lanes: Lanes, eps: V.Expr) -> None:
+def _undo_column_step(grad: A.Buffer, before: A.Buffer, one: A.Expr, lanes: Lanes, eps: A.Expr) -> None:
     factor = _column_factor(before, one, lanes, eps)
     dot = S.alloc_local((1,), "float32")
     dot[0] = S.vmul(grad[0], before[0])
@@ -91,13 +88,13 @@ def _undo_column_step(grad: V.Buffer, before: V.Buffer, one: V.Expr, lanes: Lane
 
 
 @T.macro
-def _centred(grad: V.Expr, weights: V.Expr, exchanges: Exchanges) -> V.Expr:
+def _centred(grad: A.Expr, weights: A.Expr, exchanges: Exchanges) -> A.Expr:
     """Return a row of the gradient less its weighted mean."""
     terms = S.vmul(grad, weights)
     return S.vsub(grad, G.fold(S.vadd, terms, exchanges))
 
 
-def sinkhorn_forward(streams: int) -> V.PrimFunc:
+def sinkhorn_forward(streams: int) -> A.PrimFunc:
     tokens, size = T.dynamic("tokens"), streams * streams
     most, group = mix_tiling.sinkhorn_tokens(streams), mix_tiling.group_tokens(streams)
 
@@ -135,7 +132,7 @@ def sinkhorn_forward(streams: int) -> V.PrimFunc:
 
 @T.macro
 def _replay(
-    history_ub: V.Buffer, matrix: V.Buffer, one: V.Expr, lanes: Lanes, exchanges: Exchanges, repeat: V.Expr, eps: V.Expr
+    history_ub: A.Buffer, matrix: A.Buffer, one: A.Expr, lanes: Lanes, exchanges: Exchanges, repeat: A.Expr, eps: A.Expr
 ) -> None:
     """Run all but the last column step. Keep each round's first matrix, and its row divisors in one register."""
     _start(matrix, lanes, exchanges, eps)
@@ -153,14 +150,14 @@ def _replay(
 
 @T.macro
 def _rewind(
-    history_ub: V.Buffer,
-    grad: V.Buffer,
-    matrix: V.Buffer,
-    one: V.Expr,
+    history_ub: A.Buffer,
+    grad: A.Buffer,
+    matrix: A.Buffer,
+    one: A.Expr,
     lanes: Lanes,
     exchanges: Exchanges,
-    repeat: V.Expr,
-    eps: V.Expr,
+    repeat: A.Expr,
+    eps: A.Expr,
 ) -> None:
     """Take `grad` back to the softmax's result, from the state that `_replay` leaves."""
     row_start = S.vsub(lanes.index, lanes.column)
@@ -169,12 +166,12 @@ def _rewind(
         k = repeat - 2 - undone
         divisors = S.vld(history_ub[k, lanes.streams, 0])
         for i in each(lanes.streams):
-            grad[i] = V.divide(_centred(grad[i], matrix[i], exchanges), S.vselr(divisors, S.vadds(row_start, i)))
+            grad[i] = A.divide(_centred(grad[i], matrix[i], exchanges), S.vselr(divisors, S.vadds(row_start, i)))
             matrix[i] = S.vld(history_ub[k, i, 0])
         _undo_column_step(grad, matrix, one, lanes, eps)
 
 
-def sinkhorn_backward(streams: int) -> V.PrimFunc:
+def sinkhorn_backward(streams: int) -> A.PrimFunc:
     tokens, size = T.dynamic("tokens"), streams * streams
     most, group = mix_tiling.sinkhorn_tokens(streams), mix_tiling.group_tokens(streams)
     max_rounds = mix_tiling.max_rounds(streams)
@@ -195,7 +192,7 @@ def sinkhorn_backward(streams: int) -> V.PrimFunc:
             grad_output_ub = T.alloc_shared((most, size), "float32")
             x_ub = T.alloc_shared((most, size), "float32")
             grad_input_ub = T.alloc_shared((most, size), "float32")
-            history_ub = T.alloc_shared((max_rounds - 1, streams + 1, V.LANES), "float32")
+            history_ub = T.alloc_shared((max_rounds - 1, streams + 1, A.LANES), "float32")
             T.annotate_buffer_versions({grad_output_ub: STAGES, x_ub: STAGES, grad_input_ub: STAGES, history_ub: 1})
 
             for task in T.Persistent([T.ceildiv(tokens, tile)], cores, core, group_size=1, num_stages=STAGES):

@@ -1,24 +1,21 @@
 """The kernels that split the logits into mixes, in the layout of `lane_groups`."""
 
-import tilelang.ascend.language as T
-
-from cann_ops_tilelang.backends.ascend import vector as V
+from cann_ops_tilelang.backends.ascend import dialect as A
+from cann_ops_tilelang.backends.ascend.language import S, T
 from cann_ops_tilelang.mhc.ascend import lane_groups as G
 from cann_ops_tilelang.mhc.ascend import mix_tiling
 from cann_ops_tilelang.mhc.ascend.lane_groups import Lanes, each, moved
 from cann_ops_tilelang.mhc.ascend.mix_tiling import STAGES
 from cann_ops_tilelang.mhc.pre_split_mixes import logit_count
 
-S = T.simd
-
 PRE, POST, COMB = SEGMENTS = 0, 1, 2
 """The segments of the logits. Each is also the number of its first row."""
 
-PARAMETERS = 2 * V.LANES  # whole registers that hold the logits of the most streams
+PARAMETERS = 2 * A.LANES  # whole registers that hold the logits of the most streams
 
 
 @T.macro
-def load_parameter(parameter: V.Buffer) -> V.Buffer:
+def load_parameter(parameter: A.Buffer) -> A.Buffer:
     """Return `mhc_scale` or `mhc_base` in UB."""
     parameter_ub = T.alloc_shared((PARAMETERS,), "float32")
     T.copy(parameter, parameter_ub[: parameter.shape[0]])
@@ -26,7 +23,7 @@ def load_parameter(parameter: V.Buffer) -> V.Buffer:
 
 
 @T.macro
-def coefficients(scale_ub: V.Buffer, base_ub: V.Buffer, row: int, lanes: Lanes) -> tuple[V.Expr, V.Expr]:
+def coefficients(scale_ub: A.Buffer, base_ub: A.Buffer, row: int, lanes: Lanes) -> tuple[A.Expr, A.Expr]:
     """Return the scale and the base of a row of logits."""
     scale = S.vld(scale_ub[min(row, COMB)], "BRC_B32")
     base = S.vgather2(base_ub[0], moved(lanes.column, row * lanes.streams), lanes.is_column)
@@ -34,13 +31,13 @@ def coefficients(scale_ub: V.Buffer, base_ub: V.Buffer, row: int, lanes: Lanes) 
 
 
 @T.macro
-def mix(row: int, logits: V.Expr, scale: V.Expr, base: V.Expr, post_mult: V.Expr, pre_eps: V.Expr) -> V.Expr:
+def mix(row: int, logits: A.Expr, scale: A.Expr, base: A.Expr, post_mult: A.Expr, pre_eps: A.Expr) -> A.Expr:
     """Return the mix that a row of logits stands for."""
     z = S.vadd(S.vmul(logits, scale), base)
     if row == PRE:
-        return S.vadds(V.sigmoid(z)[0], pre_eps)
+        return S.vadds(A.sigmoid(z)[0], pre_eps)
     if row == POST:
-        return S.vmuls(V.sigmoid(z)[0], post_mult)
+        return S.vmuls(A.sigmoid(z)[0], post_mult)
     return z
 
 
@@ -52,13 +49,13 @@ def _place_in_mix(row: int, streams: int) -> tuple[int, int, int]:
 @T.macro
 def _split_row(
     row: int,
-    input_ub: V.Buffer,
-    mixes_ub: tuple[V.Buffer, ...],
-    affine: tuple[V.Expr, V.Expr],
+    input_ub: A.Buffer,
+    mixes_ub: tuple[A.Buffer, ...],
+    affine: tuple[A.Expr, A.Expr],
     lanes: Lanes,
-    count: V.Expr,
-    post_mult: V.Expr,
-    pre_eps: V.Expr,
+    count: A.Expr,
+    post_mult: A.Expr,
+    pre_eps: A.Expr,
 ) -> None:
     segment, stride, start = _place_in_mix(row, lanes.streams)
     logits = logit_count(lanes.streams)
@@ -69,7 +66,7 @@ def _split_row(
         S.vscatter(value, mixes_ub[segment][0, 0], moved(targets, first * stride + start), lanes.is_column)
 
 
-def split_forward(streams: int) -> V.PrimFunc:
+def split_forward(streams: int) -> A.PrimFunc:
     tokens, logits, size = T.dynamic("tokens"), logit_count(streams), streams * streams
     most = mix_tiling.split_tokens(streams)
 

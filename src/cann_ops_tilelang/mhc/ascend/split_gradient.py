@@ -1,8 +1,7 @@
 """The split's gradients. Each core sums over its own tokens, and a second launch adds the cores' sums in order."""
 
-import tilelang.ascend.language as T
-
-from cann_ops_tilelang.backends.ascend import vector as V
+from cann_ops_tilelang.backends.ascend import dialect as A
+from cann_ops_tilelang.backends.ascend.language import S, T
 from cann_ops_tilelang.mhc.ascend import lane_groups as G
 from cann_ops_tilelang.mhc.ascend import mix_tiling, split
 from cann_ops_tilelang.mhc.ascend.lane_groups import each, moved
@@ -10,23 +9,21 @@ from cann_ops_tilelang.mhc.ascend.mix_tiling import MAX_PARTIALS, STAGES
 from cann_ops_tilelang.mhc.ascend.split import COMB, PARAMETERS, PRE, SEGMENTS
 from cann_ops_tilelang.mhc.pre_split_mixes import logit_count
 
-S = T.simd
-
 
 @T.macro
-def _through_sigmoid(row: int, grad: V.Expr, mix: V.Expr, post_mult: V.Expr, pre_eps: V.Expr) -> V.Expr:
+def _through_sigmoid(row: int, grad: A.Expr, mix: A.Expr, post_mult: A.Expr, pre_eps: A.Expr) -> A.Expr:
     """Return the gradient of the pre or post mix's argument, from the mix itself."""
     one = S.vdup(1.0, "float32")
     if row == PRE:
         sigmoid = S.vsub(mix, S.vdup(pre_eps, "float32"))
         return S.vmul(S.vmul(grad, sigmoid), S.vsub(one, sigmoid))
-    return S.vmul(S.vmul(grad, mix), S.vsub(one, V.divide(mix, S.vdup(post_mult, "float32"))))
+    return S.vmul(S.vmul(grad, mix), S.vsub(one, A.divide(mix, S.vdup(post_mult, "float32"))))
 
 
 @T.macro
-def _reduce_lanes(scale_grad_ub: V.Buffer, base_grad_ub: V.Buffer, sums_ub: V.Buffer, streams: int) -> None:
+def _reduce_lanes(scale_grad_ub: A.Buffer, base_grad_ub: A.Buffer, sums_ub: A.Buffer, streams: int) -> None:
     lanes = G.lanes_of(streams)
-    over_tokens = G.partners(lanes, mix_tiling.span(streams), V.LANES)
+    over_tokens = G.partners(lanes, mix_tiling.span(streams), A.LANES)
     is_first_token = S.vcmps(lanes.index, streams, op="lt")
     for segment in SEGMENTS:
         S.vsts(scale_grad_ub[segment], S.vcadd(S.vld(sums_ub[segment, 0])), dist="ONEPT_B32")
@@ -36,7 +33,7 @@ def _reduce_lanes(scale_grad_ub: V.Buffer, base_grad_ub: V.Buffer, sums_ub: V.Bu
         S.vscatter(total, base_grad_ub[0], moved(lanes.index, row * streams), is_first_token)
 
 
-def split_backward(streams: int) -> V.PrimFunc:
+def split_backward(streams: int) -> A.PrimFunc:
     """Each partial has a core."""
     tokens, partials = T.dynamic("tokens"), T.dynamic("partials")
     logits, size, group = logit_count(streams), streams * streams, mix_tiling.group_tokens(streams)
@@ -69,7 +66,7 @@ def split_backward(streams: int) -> V.PrimFunc:
             post_ub = T.alloc_shared((most, streams), "float32")
             input_grad_ub = T.alloc_shared((most, logits), "float32")
             # The sums of each scale, then of each row of the base, are kept by lane until the last tile.
-            sums_ub = T.alloc_shared((len(SEGMENTS) + streams + 2, V.LANES), "float32")
+            sums_ub = T.alloc_shared((len(SEGMENTS) + streams + 2, A.LANES), "float32")
             scale_grad_ub = T.alloc_shared((PARAMETERS,), "float32")
             base_grad_ub = T.alloc_shared((PARAMETERS,), "float32")
             grads_ub, mixes_ub = (pre_grad_ub, post_grad_ub, comb_grad_ub), (pre_ub, post_ub)
@@ -129,14 +126,14 @@ def split_backward(streams: int) -> V.PrimFunc:
 
 
 @T.macro
-def _add_rows(partials: V.Buffer, result: V.Buffer) -> None:
+def _add_rows(partials: A.Buffer, result: A.Buffer) -> None:
     count, width = partials.shape
     partials_ub = T.alloc_shared((MAX_PARTIALS, PARAMETERS), "float32")
     result_ub = T.alloc_shared((PARAMETERS,), "float32")
     T.copy(partials, partials_ub[:count, :width])
     with T.SimdVF():
         total = S.alloc_local((1,), "float32")
-        for start in T.serial(0, width, V.LANES):
+        for start in T.serial(0, width, A.LANES):
             total[0] = S.vld(partials_ub[0, start])
             for index in T.serial(count - 1):
                 total[0] = S.vadd(total[0], S.vld(partials_ub[index + 1, start]))
@@ -144,7 +141,7 @@ def _add_rows(partials: V.Buffer, result: V.Buffer) -> None:
     T.copy(result_ub[:width], result)
 
 
-def add_partials() -> V.PrimFunc:
+def add_partials() -> A.PrimFunc:
     partials, logits = T.dynamic("partials"), T.dynamic("logits")
 
     @T.prim_func

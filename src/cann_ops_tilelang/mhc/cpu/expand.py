@@ -1,9 +1,9 @@
 """The kernels of the mHC entry. A task is one token."""
 
-import tilelang.cpu.language as T
 import torch
 
 from cann_ops_tilelang.backends.cpu import dialect as V
+from cann_ops_tilelang.backends.cpu.language import T
 
 
 def expand_forward(dtype: torch.dtype, streams: int) -> V.PrimFunc:

@@ -1,9 +1,8 @@
 """The kernels of the mHC head. A task is one slice of the tokens, and its vectors run across tokens and streams."""
 
-import tilelang.cpu.language as T
-
 from cann_ops_tilelang.backends.cpu import dialect as V
 from cann_ops_tilelang.backends.cpu.functions import sigmoid
+from cann_ops_tilelang.backends.cpu.language import T
 
 
 @T.macro

@@ -1,10 +1,10 @@
 """The kernels from the projection's sums to the mixes. A task has as many tokens as a vector has lanes."""
 
-import tilelang.cpu.language as T
 import torch
 
 from cann_ops_tilelang.backends.cpu import dialect as V
 from cann_ops_tilelang.backends.cpu.functions import sigmoid
+from cann_ops_tilelang.backends.cpu.language import T
 from cann_ops_tilelang.mhc.cpu.sinkhorn import normalize
 from cann_ops_tilelang.mhc.cpu.streams import apply_mix
 from cann_ops_tilelang.mhc.pre_split_mixes import logit_count

@@ -1,9 +1,9 @@
 """The kernels of the projection onto the logits. Arithmetic bounds its products, so they are tiled for registers."""
 
-import tilelang.cpu.language as T
 import torch
 
 from cann_ops_tilelang.backends.cpu import dialect as V
+from cann_ops_tilelang.backends.cpu.language import T
 
 _COLUMNS = 1024
 """Of the forward's tiles. A group's rows of `fn` then stay in the first-level cache."""

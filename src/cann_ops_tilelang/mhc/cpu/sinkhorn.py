@@ -1,9 +1,8 @@
 """The Sinkhorn kernels. A task has a token for each lane, so that a matrix is streams² vectors."""
 
-import tilelang.cpu.language as T
-
 from cann_ops_tilelang.backends.cpu import dialect as V
 from cann_ops_tilelang.backends.cpu.functions import decay
+from cann_ops_tilelang.backends.cpu.language import T
 
 ROWS, COLUMNS = "rows", "columns"
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 
-import tilelang.cpu.language as T
 import torch
 
 from cann_ops_tilelang.backends.cpu import dialect as V
+from cann_ops_tilelang.backends.cpu.language import T
 
 # The columns that pass through all layers together. Their residual stays in the first-level cache.
 _RECOMPUTED_COLUMNS = 2048

@@ -2,9 +2,8 @@
 
 from typing import NamedTuple
 
-import tilelang.language as T
-
 from cann_ops_tilelang.backends.cuda import dialect as C
+from cann_ops_tilelang.backends.cuda.language import T
 
 
 class Columns(NamedTuple):

@@ -1,9 +1,9 @@
 """The kernels of the mHC entry. A thread takes one pack of a token."""
 
-import tilelang.language as T
 import torch
 
 from cann_ops_tilelang.backends.cuda import dialect as C
+from cann_ops_tilelang.backends.cuda.language import T
 
 
 def expand_forward(dtype: torch.dtype, streams: int, hidden: int) -> C.PrimFunc:

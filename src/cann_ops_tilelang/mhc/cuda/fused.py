@@ -1,9 +1,9 @@
 """The kernel from the projection's sums to the mixes and the layer's input."""
 
-import tilelang.language as T
 import torch
 
 from cann_ops_tilelang.backends.cuda import dialect as C
+from cann_ops_tilelang.backends.cuda.language import T
 from cann_ops_tilelang.mhc.cuda import sinkhorn
 from cann_ops_tilelang.mhc.cuda.mixing import collapse, load_row, load_streams
 from cann_ops_tilelang.mhc.pre_split_mixes import logit_count

@@ -1,8 +1,7 @@
 """The kernels of the mHC head."""
 
-import tilelang.language as T
-
 from cann_ops_tilelang.backends.cuda import dialect as C
+from cann_ops_tilelang.backends.cuda.language import T
 from cann_ops_tilelang.mhc.cuda.columns import Columns, add_up, total
 
 

@@ -1,8 +1,7 @@
 """The two mixes of one pack of a token, in registers. Kernels that share these round alike."""
 
-import tilelang.language as T
-
 from cann_ops_tilelang.backends.cuda import dialect as C
+from cann_ops_tilelang.backends.cuda.language import T
 
 
 @T.macro

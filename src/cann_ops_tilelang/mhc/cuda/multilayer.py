@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-import tilelang.language as T
 import torch
 
 from cann_ops_tilelang.backends import addresses
 from cann_ops_tilelang.backends.cuda import dialect as C
+from cann_ops_tilelang.backends.cuda.language import T
 from cann_ops_tilelang.mhc.cuda.mixing import collapse, load_row, load_streams, remix
 
 

@@ -1,9 +1,9 @@
 """The kernels around the projection's matrix products."""
 
-import tilelang.language as T
 import torch
 
 from cann_ops_tilelang.backends.cuda import dialect as C
+from cann_ops_tilelang.backends.cuda.language import T
 from cann_ops_tilelang.mhc.cuda.mixing import load_row
 
 _MERGE_THREADS = 64  # the backward has only a thread for each pack of a row

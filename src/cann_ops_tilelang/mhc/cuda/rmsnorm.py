@@ -1,9 +1,9 @@
 """The kernels that normalise the projection's sums."""
 
-import tilelang.language as T
 import torch
 
 from cann_ops_tilelang.backends.cuda import dialect as C
+from cann_ops_tilelang.backends.cuda.language import T
 
 _BACKWARD_THREADS = 64
 

@@ -3,9 +3,8 @@
 Step 0 and every second step after it normalise the columns, and the others the rows.
 """
 
-import tilelang.language as T
-
 from cann_ops_tilelang.backends.cuda import dialect as C
+from cann_ops_tilelang.backends.cuda.language import T
 
 
 def _at(streams: int, by_columns: bool, line: C.Expr, k: C.Expr) -> C.Expr:

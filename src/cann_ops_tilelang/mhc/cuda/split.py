@@ -1,8 +1,7 @@
 """The kernels that split logits into the three mixes. A thread has one logit of a token."""
 
-import tilelang.language as T
-
 from cann_ops_tilelang.backends.cuda import dialect as C
+from cann_ops_tilelang.backends.cuda.language import T
 from cann_ops_tilelang.mhc.cuda.columns import Columns, add_up, total
 from cann_ops_tilelang.mhc.pre_split_mixes import logit_count
 

@@ -1,9 +1,9 @@
 """The kernels that mix the streams. Forward a thread takes one pack, and backward a block takes a token."""
 
-import tilelang.language as T
 import torch
 
 from cann_ops_tilelang.backends.cuda import dialect as C
+from cann_ops_tilelang.backends.cuda.language import T
 from cann_ops_tilelang.mhc.cuda.mixing import collapse, load_row, load_streams, remix
 
 _BACKWARD_THREADS = 128  # few, so that each does much before it joins in the sums

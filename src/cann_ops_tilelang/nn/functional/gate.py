@@ -1,12 +1,11 @@
 """The Engram gate."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from cann_ops_tilelang import engram
-from cann_ops_tilelang.nn.functional.common import converted, flat, gradient, needs_gradient, save, shaped, streams_of
+from cann_ops_tilelang.engram.engram_gate import STREAMS
+from cann_ops_tilelang.nn.functional.common import converted, flat, needs_gradient, streams_of
 
 
 def engram_gate(
@@ -30,51 +29,14 @@ def engram_gate(
         residual: With `False` the result is the gated value alone.
     """
     leading, streams, hidden = streams_of("hidden_states", hidden_states)
+    STREAMS.require_for(hidden_states, "engram_gate", streams)
     has_rows = isinstance(kv, Tensor) and kv.ndim == hidden_states.ndim
     per_token = (streams + 1, hidden) if has_rows else ((streams + 1) * hidden,)
-    tensors = (
-        hidden_states,
-        converted("kv", kv, hidden_states.dtype, (*leading, *per_token)),
+    kv = flat(converted("kv", kv, hidden_states.dtype, (*leading, *per_token)), len(per_token))
+    weight_fused = engram.engram_fused_weight(
         converted("weight_hidden", weight_hidden, torch.float32, (streams, hidden)),
         converted("weight_embed", weight_embed, torch.float32, (streams, hidden)),
     )
-    if needs_gradient(*tensors):
-        return _Gate.apply(*tensors, eps, clamp_value, residual)
-    inputs = *_flat_inputs(*tensors[:2]), engram.engram_fused_weight(*tensors[2:])
-    return engram.engram_gate_fwd(*inputs, eps, clamp_value, False, residual=residual)[0].view(hidden_states.shape)
-
-
-def _flat_inputs(hidden_states: Tensor, kv: Tensor) -> tuple[Tensor, Tensor]:
-    return flat(hidden_states, 2), flat(kv, 2 if kv.ndim == hidden_states.ndim else 1)
-
-
-class _Gate(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        hidden_states: Tensor,
-        kv: Tensor,
-        weight_hidden: Tensor,
-        weight_embed: Tensor,
-        eps: float,
-        clamp_value: float,
-        residual: bool,
-    ) -> Tensor:
-        fused = engram.engram_fused_weight(weight_hidden, weight_embed)
-        statistics: list[Any]
-        output, *statistics = engram.engram_gate_fwd(
-            *_flat_inputs(hidden_states, kv), fused, eps, clamp_value, residual=residual
-        )
-        save(ctx, hidden_states, kv, weight_hidden, weight_embed, fused, *statistics)
-        ctx.clamp_value, ctx.residual = clamp_value, residual
-        return shaped(output, hidden_states.shape)
-
-    @staticmethod
-    @gradient
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        hidden_states, kv, weight_hidden, weight_embed, fused, dot, gate_score, rstd_x, rstd_k = ctx.saved_tensors
-        inputs = flat(grad, 2), *_flat_inputs(hidden_states, kv), fused, dot, gate_score, rstd_x, rstd_k
-        grad_states, grad_kv, partials = engram.engram_gate_bwd(*inputs, ctx.clamp_value, residual=ctx.residual)
-        grad_weights = partials.new_zeros(fused.shape), partials.new_zeros(fused.shape)
-        engram.engram_grad_w_reduce(partials, weight_hidden, weight_embed, *grad_weights)
-        return shaped(grad_states, hidden_states.shape), shaped(grad_kv, kv.shape), *grad_weights, None, None, None
+    inputs = flat(hidden_states, 2), kv, weight_fused
+    output = engram.engram_gate_fwd(*inputs, eps, clamp_value, needs_gradient(*inputs), residual=residual)[0]
+    return output.view(hidden_states.shape)

@@ -20,9 +20,8 @@ Where a tile reaches past the matrix, the values are arbitrary and may be NaN.
 
 from dataclasses import dataclass
 
-import tilelang.ascend.language as T
-
-from cann_ops_tilelang.backends.ascend.vector import computed_once
+from cann_ops_tilelang.backends.ascend.dialect import computed_once
+from cann_ops_tilelang.backends.ascend.language import S, T
 from cann_ops_tilelang.quant.ascend.storage import Storage
 from cann_ops_tilelang.quant.ascend.windows import (
     COLUMNS,
@@ -36,8 +35,6 @@ from cann_ops_tilelang.quant.ascend.windows import (
     lane_numbers,
 )
 from cann_ops_tilelang.quant.formats import E1M2, E2M1, E4M3
-
-S = T.simd
 
 STEP = 128
 """The columns that one load decodes."""

@@ -1,15 +1,13 @@
 """The dequantizing kernel, behind `cast_back` and `dynamic_mx_dequant`."""
 
-import tilelang.ascend.language as T
 import torch
 
-from cann_ops_tilelang.backends.ascend import vector as V
+from cann_ops_tilelang.backends.ascend import dialect as A
+from cann_ops_tilelang.backends.ascend.language import S, T
 from cann_ops_tilelang.quant.ascend import decoders
 from cann_ops_tilelang.quant.ascend.decoders import STEP
 from cann_ops_tilelang.quant.ascend.storage import Storage
 from cann_ops_tilelang.quant.ascend.windows import Buffer, declare_rows
-
-S = T.simd
 
 # A tile of fp32 results and its codes take 80 KiB. A few hundred tokens still make a tile for every core.
 _TILE_ROWS, _TILE_COLUMNS = 32, 512
@@ -23,10 +21,10 @@ def _tile(storage: Storage) -> tuple[int, int]:
     return rows, STEP if height < 8 and width % 16 else _TILE_COLUMNS
 
 
-def dequantize(storage: Storage, dtype: torch.dtype) -> V.PrimFunc:
+def dequantize(storage: Storage, dtype: torch.dtype) -> A.PrimFunc:
     """`result` is a stack of `batches` matrices of `period` rows, each with its own words of scales."""
     data_type, sf_type = decoders.declare(storage)
-    result_dtype = V.element(dtype)
+    result_dtype = A.element(dtype)
     tile_rows, tile_columns = _tile(storage)
     in_bf16 = dtype == torch.bfloat16 and storage.is_exact_in_bf16
 
@@ -69,4 +67,4 @@ def _decode(reader: decoders.Reader, tile: decoders.Tile, result_ub: Buffer, in_
             if in_bf16:
                 S.vsts(result_ub[row, column], S.vmul(decoders.load_e2m1(reader, row, column), scales), dist="NORM_B16")
             else:
-                V.store(result_ub[row, column], decoders.load_values(reader, table, row, column, scales))
+                A.store(result_ub[row, column], decoders.load_values(reader, table, row, column, scales))

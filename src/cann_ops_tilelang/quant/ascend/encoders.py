@@ -4,16 +4,13 @@ A block that is not finite has a multiplier of NaN, and must get code 0. Only th
 itself, and only it saturates. Throughout, `zero` is a register of bf16 zeros.
 """
 
-import tilelang.ascend.language as T
-
-from cann_ops_tilelang.backends.ascend.vector import HALVES, LANES, Pair
+from cann_ops_tilelang.backends.ascend.dialect import HALVES, LANES, Pair
+from cann_ops_tilelang.backends.ascend.language import S, T
 from cann_ops_tilelang.quant.ascend.decoders import EXPONENT
 from cann_ops_tilelang.quant.ascend.sources import Step, widen
 from cann_ops_tilelang.quant.ascend.tiling import Cast
 from cann_ops_tilelang.quant.ascend.windows import Buffer, Expr, Register, lane_numbers
 from cann_ops_tilelang.quant.formats import E1M2, E2M1, E4M3, E5M2, Format, Rounding
-
-S = T.simd
 
 _DTYPES = {E4M3: "float8_e4m3fn", E5M2: "float8_e5m2", E2M1: "float4_e2m1fn"}
 # After `round_stochastically` the values are exact.

@@ -6,8 +6,7 @@ in the high nibble, the two make a byte that picks the result from a table in on
 
 from typing import Any
 
-import tilelang.ascend.language as T
-
+from cann_ops_tilelang.backends.ascend.language import S, T
 from cann_ops_tilelang.quant.ascend import decoders
 from cann_ops_tilelang.quant.ascend.decoders import EXPONENT, LANES, Reader, Tile
 from cann_ops_tilelang.quant.ascend.storage import Storage
@@ -22,8 +21,6 @@ from cann_ops_tilelang.quant.ascend.windows import (
     lane_numbers,
     scatter_scales,
 )
-
-S = T.simd
 
 _HEADROOM = 6  # 6 * 2^6 is the largest such product in e4m3
 _DEPTH = 5  # 0.5 * 2^-5 is its smallest normal number

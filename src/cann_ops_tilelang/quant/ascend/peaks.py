@@ -4,18 +4,16 @@
 are one wide. The steps of a block that is a whole row all share the slots of the first.
 """
 
-import tilelang.ascend.language as T
 import torch
 
 from cann_ops_tilelang.backends.ascend import BLOCK_BYTES, VECTOR_BYTES
-from cann_ops_tilelang.backends.ascend.vector import HALVES, LANES
+from cann_ops_tilelang.backends.ascend.dialect import HALVES, LANES
+from cann_ops_tilelang.backends.ascend.language import S, T
 from cann_ops_tilelang.quant.ascend import sources
 from cann_ops_tilelang.quant.ascend.decoders import Tile
 from cann_ops_tilelang.quant.ascend.sources import Magnitudes, Source
 from cann_ops_tilelang.quant.ascend.tiling import SPAN, STEP, Cast
 from cann_ops_tilelang.quant.ascend.windows import COLUMNS, ROWS, Buffer, Expr, Register, divide
-
-S = T.simd
 
 _STEP_SLOTS = STEP // SPAN
 

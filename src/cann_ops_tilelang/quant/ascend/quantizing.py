@@ -6,15 +6,12 @@ encodes the values. A tile that is too large for UB streams through it in chunks
 
 from dataclasses import dataclass
 
-import tilelang.ascend.language as T
-
-from cann_ops_tilelang.backends.ascend.vector import LANES, PrimFunc
+from cann_ops_tilelang.backends.ascend.dialect import LANES, PrimFunc
+from cann_ops_tilelang.backends.ascend.language import S, T
 from cann_ops_tilelang.quant.ascend import decoders, encoders, peaks, scales, sources
 from cann_ops_tilelang.quant.ascend.decoders import Tile
 from cann_ops_tilelang.quant.ascend.tiling import STAGES, STEP, Cast
 from cann_ops_tilelang.quant.ascend.windows import COLUMNS, ROWS, Buffer, Expr, Window, declare_rows
-
-S = T.simd
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,8 @@ table with the slots of `peaks`, from which the second pass loads those of a ste
 
 from dataclasses import dataclass
 
-import tilelang.ascend.language as T
-
-from cann_ops_tilelang.backends.ascend.vector import LANES
+from cann_ops_tilelang.backends.ascend.dialect import LANES
+from cann_ops_tilelang.backends.ascend.language import S, T
 from cann_ops_tilelang.quant.ascend import peaks
 from cann_ops_tilelang.quant.ascend.decoders import EXPONENT, Tile, scale_region
 from cann_ops_tilelang.quant.ascend.sources import Step
@@ -24,8 +23,6 @@ from cann_ops_tilelang.quant.ascend.windows import (
     lane_numbers,
     scatter_scales,
 )
-
-S = T.simd
 
 _NAN = 0x7FC00000
 _TWO_TO_127, _TWO_TO_MINUS_127 = 0x7F000000, 0x00400000

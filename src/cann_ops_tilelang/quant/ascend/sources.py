@@ -6,18 +6,16 @@ Where a chunk reaches past the matrix, the values are arbitrary and may be NaN.
 from dataclasses import dataclass
 from typing import Any
 
-import tilelang.ascend.language as T
 import torch
 
 from cann_ops_tilelang.backends.ascend import vector
-from cann_ops_tilelang.backends.ascend.vector import LANES, Pair
+from cann_ops_tilelang.backends.ascend.dialect import LANES, Pair
+from cann_ops_tilelang.backends.ascend.language import S, T
 from cann_ops_tilelang.quant.ascend import decoders
 from cann_ops_tilelang.quant.ascend.decoders import Tile
 from cann_ops_tilelang.quant.ascend.storage import Storage
 from cann_ops_tilelang.quant.ascend.tiling import STAGES, Cast
 from cann_ops_tilelang.quant.ascend.windows import Buffer, Expr, Register, declare_rows
-
-S = T.simd
 
 Step = Any
 """The one or two registers of a step, as `tiling.Form` describes them."""

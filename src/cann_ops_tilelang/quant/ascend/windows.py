@@ -3,12 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-import tilelang.ascend.language as T
-
 from cann_ops_tilelang.backends.ascend import BLOCK_BYTES
+from cann_ops_tilelang.backends.ascend.language import S, T
 from cann_ops_tilelang.quant.ascend.storage import Storage
 
-S = T.simd
 Expr = Any
 Buffer = Any
 Register = Any

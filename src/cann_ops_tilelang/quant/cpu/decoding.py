@@ -4,9 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-import tilelang.cpu.language as T
-
 from cann_ops_tilelang.backends.cpu import dialect as V
+from cann_ops_tilelang.backends.cpu.language import T
 from cann_ops_tilelang.quant.cpu import elements, pairs, scales
 from cann_ops_tilelang.quant.cpu.variants import TILE_BLOCKS, WHOLE_ROW, Encoding
 

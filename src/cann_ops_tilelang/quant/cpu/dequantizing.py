@@ -2,10 +2,10 @@
 
 from functools import partial
 
-import tilelang.cpu.language as T
 import torch
 
 from cann_ops_tilelang.backends.cpu import dialect as V
+from cann_ops_tilelang.backends.cpu.language import T
 from cann_ops_tilelang.quant.cpu import decoding, matrix, scales
 from cann_ops_tilelang.quant.cpu.variants import Encoding
 

@@ -1,8 +1,7 @@
 """Conversion between fp32 and the element formats, a vector at a time."""
 
-import tilelang.cpu.language as T
-
 from cann_ops_tilelang.backends.cpu import dialect as V
+from cann_ops_tilelang.backends.cpu.language import T
 from cann_ops_tilelang.quant.formats import E4M3, Format, Rounding
 
 EXPONENT = 0x7F800000

@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-import tilelang.cpu.language as T
 import torch
 
 from cann_ops_tilelang.backends.cpu import dialect as V
+from cann_ops_tilelang.backends.cpu.language import T
 from cann_ops_tilelang.quant.cpu import elements, matrix, scales
 from cann_ops_tilelang.quant.cpu.variants import TILE_BLOCKS, Encoding
 from cann_ops_tilelang.quant.formats import E2M1, E4M3

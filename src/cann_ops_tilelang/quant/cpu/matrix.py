@@ -1,9 +1,9 @@
 """Declaring a matrix, reading the magnitudes of plain values, and writing codes."""
 
-import tilelang.cpu.language as T
 import torch
 
 from cann_ops_tilelang.backends.cpu import dialect as V
+from cann_ops_tilelang.backends.cpu.language import T
 from cann_ops_tilelang.quant.cpu.variants import Encoding
 from cann_ops_tilelang.quant.formats import Format
 

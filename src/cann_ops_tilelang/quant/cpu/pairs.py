@@ -5,9 +5,8 @@ Part of the work is then done in int8 lanes, and rare values are left to `elemen
 
 from collections.abc import Callable, Sequence
 
-import tilelang.cpu.language as T
-
 from cann_ops_tilelang.backends.cpu import dialect as V
+from cann_ops_tilelang.backends.cpu.language import T
 from cann_ops_tilelang.quant.cpu import elements
 from cann_ops_tilelang.quant.formats import E2M1, E4M3, Format, Rounding
 

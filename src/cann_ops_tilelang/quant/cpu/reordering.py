@@ -1,9 +1,9 @@
 """The kernel that copies scales between row-major and column-major storage."""
 
-import tilelang.cpu.language as T
 import torch
 
 from cann_ops_tilelang.backends.cpu import dialect as V
+from cann_ops_tilelang.backends.cpu.language import T
 from cann_ops_tilelang.quant.cpu.variants import REORDERED_ROWS
 
 

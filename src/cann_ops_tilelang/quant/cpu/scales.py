@@ -3,9 +3,8 @@
 A scale travels as the bits of its fp32 value, of which a packed byte is the exponent field.
 """
 
-import tilelang.cpu.language as T
-
 from cann_ops_tilelang.backends.cpu import dialect as V
+from cann_ops_tilelang.backends.cpu.language import T
 from cann_ops_tilelang.quant.cpu.elements import EXPONENT, NAN
 from cann_ops_tilelang.quant.cpu.variants import WHOLE_ROW, Encoding
 from cann_ops_tilelang.quant.formats import Format, Scaling

@@ -4,9 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-import tilelang.cpu.language as T
-
 from cann_ops_tilelang.backends.cpu import dialect as V
+from cann_ops_tilelang.backends.cpu.language import T
 from cann_ops_tilelang.quant.cpu import elements, matrix, pairs, scales, tiles
 from cann_ops_tilelang.quant.cpu.tiles import Operands, Tile
 from cann_ops_tilelang.quant.cpu.variants import Cast

@@ -1,9 +1,9 @@
 """The kernel of every inverse cast. A thread takes 16 bytes of codes, in each of a few rows under the same scales."""
 
-import tilelang.language as T
 import torch
 
 from cann_ops_tilelang.backends.cuda import dialect as C
+from cann_ops_tilelang.backends.cuda.language import T
 from cann_ops_tilelang.quant.cuda import matrices, scales, teams, variants
 from cann_ops_tilelang.quant.cuda.variants import DECODED_LANES, Codes
 

@@ -2,9 +2,8 @@
 
 import functools
 
-import tilelang.language as T
-
 from cann_ops_tilelang.backends.cuda import dialect as C
+from cann_ops_tilelang.backends.cuda.language import T
 from cann_ops_tilelang.quant.formats import Format, Rounding
 
 MAGNITUDE, EXPONENT = 0x7FFFFFFF, 0x7F800000

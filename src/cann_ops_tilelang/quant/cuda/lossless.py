@@ -1,8 +1,7 @@
 """The kernel that re-encodes e2m1 as e4m3 under larger blocks."""
 
-import tilelang.language as T
-
 from cann_ops_tilelang.backends.cuda import dialect as C
+from cann_ops_tilelang.backends.cuda.language import T
 from cann_ops_tilelang.quant.cuda import elements, matrices, scales, teams
 from cann_ops_tilelang.quant.cuda.elements import EXPONENT
 from cann_ops_tilelang.quant.cuda.variants import Codes, Scales, Tiling

@@ -4,10 +4,10 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import tilelang.language as T
 import torch
 
 from cann_ops_tilelang.backends.cuda import dialect as C
+from cann_ops_tilelang.backends.cuda.language import T
 from cann_ops_tilelang.quant.cuda import elements, scales
 from cann_ops_tilelang.quant.cuda.variants import Codes
 

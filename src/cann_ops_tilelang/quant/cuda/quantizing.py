@@ -1,8 +1,7 @@
 """The kernel of every cast from values: by block, token or channel, and MX."""
 
-import tilelang.language as T
-
 from cann_ops_tilelang.backends.cuda import dialect as C
+from cann_ops_tilelang.backends.cuda.language import T
 from cann_ops_tilelang.quant.cuda import elements, matrices, scales, teams
 from cann_ops_tilelang.quant.cuda.variants import Cast, Codes
 

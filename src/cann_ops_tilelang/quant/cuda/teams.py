@@ -4,10 +4,9 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 
-import tilelang.language as T
-from tvm.tirx.script.builder import arg
-
 from cann_ops_tilelang.backends.cuda import dialect as C
+from cann_ops_tilelang.backends.cuda.language import T
+from cann_ops_tilelang.backends.deferred import builder
 from cann_ops_tilelang.quant.cuda import matrices, scales
 from cann_ops_tilelang.quant.cuda.variants import Tiling
 
@@ -29,7 +28,7 @@ class Grid:
 def grid_parameters() -> Grid:
     """Append a parameter for each field to the kernel that is being traced. The last three count blocks of threads."""
     names = [field.name for field in fields(Grid)]
-    return Grid(*(arg(name, T.int32() if name in names[-3:] else T.int64()) for name in names))
+    return Grid(*(builder.arg(name, T.int32() if name in names[-3:] else T.int64()) for name in names))
 
 
 @dataclass(frozen=True)

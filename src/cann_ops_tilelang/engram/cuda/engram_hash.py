@@ -1,10 +1,21 @@
 """The kernel of the n-gram hash. A thread makes one index of each layer."""
 
-import tilelang.language as T
+from torch import Tensor
 
+from cann_ops_tilelang.backends import cuda
 from cann_ops_tilelang.backends.cuda import dialect as C
+from cann_ops_tilelang.backends.cuda.language import T
+from cann_ops_tilelang.runtime import Call
 
 
+def forward(
+    call: Call, *, ngram_token_ids: Tensor, multipliers: Tensor, vocab_sizes: Tensor, offsets: Tensor, indices: Tensor
+) -> None:
+    kernel = ngram_hash(ngram_token_ids.shape[1], vocab_sizes.shape[2])
+    kernel(ngram_token_ids, multipliers, vocab_sizes, offsets, indices)
+
+
+@cuda.kernel
 def ngram_hash(longest: int, tables: int) -> C.PrimFunc:
     tokens, layers = C.sizes("tokens", "layers")
     columns = (longest - 1) * tables

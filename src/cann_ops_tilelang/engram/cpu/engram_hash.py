@@ -1,10 +1,30 @@
 """The kernel of the n-gram hash. Its 64-bit divisions have no vector form."""
 
-import tilelang.cpu.language as T
+from torch import Tensor
 
+from cann_ops_tilelang.backends import cpu
 from cann_ops_tilelang.backends.cpu import dialect as V
+from cann_ops_tilelang.backends.cpu.language import T
+from cann_ops_tilelang.runtime import Call
+
+_TOKENS_PER_TASK = 64
+_BYTES_PER_DIVISION = 64  # what memory moves in the time of one
 
 
+def forward(
+    call: Call, *, ngram_token_ids: Tensor, multipliers: Tensor, vocab_sizes: Tensor, offsets: Tensor, indices: Tensor
+) -> None:
+    cpu.check_values(_require_positive, vocab_sizes)
+    tasks, traffic = -(-len(ngram_token_ids) // _TOKENS_PER_TASK), _BYTES_PER_DIVISION * indices.numel()
+    ngram_hash(_TOKENS_PER_TASK)(tasks, traffic, ngram_token_ids, multipliers, vocab_sizes, offsets, indices)
+
+
+def _require_positive(vocab_sizes: Tensor) -> None:
+    if (smallest := int(vocab_sizes.min())) < 1:
+        raise ValueError(f"vocab_sizes must be positive, got {smallest}")
+
+
+@cpu.kernel
 def ngram_hash(size: int) -> V.PrimFunc:
     """A task is `size` tokens."""
     tokens, longest, layers, tables = V.sizes("tokens", "longest", "layers", "tables")

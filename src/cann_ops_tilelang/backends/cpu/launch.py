@@ -2,22 +2,25 @@
 
 import ctypes
 import functools
+import importlib  # TRANSITION
 import json
 import platform
 import struct
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, ParamSpec
 
 import torch
 
 from cann_ops_tilelang import config
-from cann_ops_tilelang.backends import cache, compiler, dry_run, locks
+from cann_ops_tilelang.backends import cache, compiler, dry_run, locks, sources, toolchain
 from cann_ops_tilelang.backends.cpu import isa, openmp, replay
 from cann_ops_tilelang.backends.cpu.signature import Signature
 from cann_ops_tilelang.backends.definition import Definition
 
-_FOLDER = Path(__file__).parent
+_Parameters = ParamSpec("_Parameters")
+
+_HEADERS = Path(__file__).parent / "include"
 _FLAGS = (
     "-std=c++17",
     "-O3",
@@ -59,22 +62,20 @@ class Kernel:
         """
         if config.should_print_kernel_source():
             print(self.source)
-        tensors = list(arguments)  # keeps the copies alive
-        for position in self._dense:
-            if tensors[position] is not None:
-                tensors[position] = tensors[position].contiguous()
-        values = tensors.copy()
-        for position in self._tensors:
-            values[position] = 0 if tensors[position] is None else tensors[position].data_ptr()
-        for position, axis in self._sizes:
-            values.append(tensors[position].shape[axis])
-        for position, axis in self._strides:
-            values.append(tensors[position].stride(axis))
+        with replay.unwatched():
+            tensors = list(arguments)  # keeps the copies alive
+            for position in self._dense:
+                if tensors[position] is not None:
+                    tensors[position] = tensors[position].contiguous()
+            values = tensors.copy()
+            for position in self._tensors:
+                values[position] = 0 if tensors[position] is None else tensors[position].data_ptr()
+            for position, axis in self._sizes:
+                values.append(tensors[position].shape[axis])
+            for position, axis in self._strides:
+                values.append(tensors[position].stride(axis))
         header = [self._parallel, threads_for(tasks, traffic), tasks]
-        if replay.recording.launches is not None:
-            pointers = [len(header) + position for position in self._tensors if tensors[position] is not None]
-            replay.recording.launches.append(replay.Launch(self._launch, self._pack, header + values, pointers))
-        self._launch(self._pack(*header, *values))
+        replay.launch(self._launch, self._pack, header + values, [len(header) + each for each in self._tensors])
 
 
 def threads_for(tasks: int, traffic: int) -> int:
@@ -82,22 +83,35 @@ def threads_for(tasks: int, traffic: int) -> int:
     return min(config.cpu_threads(), tasks, traffic // _BYTES_PER_THREAD) or 1
 
 
-def should_stream(result: torch.Tensor, row_bytes: int, reads_little: bool = False) -> bool:
-    """Tell whether a kernel should write `result` past the caches, which takes rows of whole cache lines."""
+def should_stream(result: torch.Tensor, row_bytes: int, *others: torch.Tensor, reads_little: bool = False) -> bool:
+    """Tell whether a kernel should write its largest result, and any `others`, past the caches.
+
+    That takes rows of whole cache lines.
+    """
     smallest = _SMALLEST_STREAMED_WITH_FEW_READS if reads_little else _SMALLEST_STREAMED
-    return result.nbytes >= smallest and row_bytes % 64 == 0 and result.data_ptr() % 64 == 0
+    if result.nbytes < smallest or row_bytes % replay.CACHE_LINE:
+        return False
+    with replay.unwatched():  # a call is repeated only on tensors that are aligned alike
+        return all(each.data_ptr() % replay.CACHE_LINE == 0 for each in (result, *others))
 
 
-def kernel(module: str, function: str, *parameters: Any) -> Callable[..., None]:
-    """Return the `Kernel` that `module.function(*parameters)` defines, building it if the cache lacks it."""
-    if (wanted := dry_run.state.wanted) is not None:
-        return lambda *_: wanted.append(Definition(module, function, parameters))
-    return _load(module, function, parameters, isa.current())
+def kernel(factory: Callable[_Parameters, Any], *old: Any) -> Callable[_Parameters, Callable[..., None]]:
+    """Decorate a function that returns a `T.prim_func`, so that it returns that as a `Kernel`, built or cached."""
+    if isinstance(factory, str):  # TRANSITION
+        return kernel(getattr(importlib.import_module(factory), old[0]))(*old[1:])
+    define: Any = functools.lru_cache(maxsize=None, typed=True)(functools.partial(Definition.of, factory))
+
+    @functools.wraps(factory)
+    def load(*arguments: _Parameters.args, **keywords: _Parameters.kwargs) -> Callable[..., None]:
+        definition = define(*arguments, **keywords)
+        if (wanted := dry_run.state.wanted) is not None:
+            return lambda *_: wanted.append(definition)
+        return _load(definition, isa.current())
+
+    return load
 
 
-@functools.cache
-def _load(module: str, function: str, parameters: tuple[Any, ...], instructions: isa.InstructionSet) -> Kernel:
-    return Kernel(Definition(module, function, parameters), instructions)
+_load = functools.cache(Kernel)
 
 
 def _fetch(definition: Definition, instructions: isa.InstructionSet) -> Path:
@@ -105,15 +119,16 @@ def _fetch(definition: Definition, instructions: isa.InstructionSet) -> Path:
     flags = (*_FLAGS, *instructions.flags, f"-DTL_REGISTER_LANES={instructions.lanes // 2}")
 
     def build(folder: Path) -> None:
+        toolchain.load()
         with locks.tilelang:
             from cann_ops_tilelang.backends.cpu.lowering import lower
 
             source, signature = lower(definition, instructions.lanes)
         (folder / "kernel.cc").write_text(source)
         (folder / "signature.json").write_text(json.dumps(signature))
-        cxx.build_library([folder / "kernel.cc"], folder / "kernel.so", [*flags, f"-I{_FOLDER / 'include'}"])
+        cxx.build_library([folder / "kernel.cc"], folder / "kernel.so", [*flags, f"-I{_HEADERS}"])
 
     # The flags name every extension that the code may use, so processors of one level can share a cache.
     processor = platform.system(), platform.machine(), platform.libc_ver(), isa.supported()[0].name
-    key = definition.key(_FOLDER) | {"compiler": cxx, "flags": flags, "processor": processor}
-    return cache.fetch(f"cpu-{definition.function}", key, build)
+    key = {"headers": sources.folder_digest(_HEADERS, "**/*"), "compiler": cxx, "flags": flags, "processor": processor}
+    return cache.fetch(f"cpu-{definition.function}", definition.key() | key, build)

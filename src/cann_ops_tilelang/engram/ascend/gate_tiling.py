@@ -1,13 +1,10 @@
-"""How the Engram kernels divide their work and UB. The launchers read this too, so it imports no TileLang."""
+"""How the gate's kernels divide their work and UB."""
 
 import functools
 
 import torch
 
 from cann_ops_tilelang.backends.ascend import UB_BYTES, VECTOR_BYTES
-
-WEIGHT_TILE = 512
-"""Elements of a weight in one task. A model's weights then spread over 32 to 56 cores."""
 
 MAX_GROUP = 4
 """The most streams whose weights one core of the forward holds."""

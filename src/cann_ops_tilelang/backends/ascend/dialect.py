@@ -7,12 +7,10 @@ into that form from a single load, and the two halves give independent chains of
 from collections.abc import Callable
 from typing import Any
 
-import tilelang.ascend.language as T
 import torch
 
+from cann_ops_tilelang.backends.ascend.language import S, T
 from cann_ops_tilelang.backends.ascend.limits import VECTOR_BYTES
-
-S = T.simd
 
 Expr = Any
 Buffer = Any

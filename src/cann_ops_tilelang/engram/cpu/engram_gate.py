@@ -1,11 +1,70 @@
 """The gate's kernels. A row comes from memory once, for its sums, and from the cache for its result."""
 
-import tilelang.cpu.language as T
+from collections.abc import Sequence
+
 import torch
+from torch import Tensor
 
+from cann_ops_tilelang.backends import cpu
 from cann_ops_tilelang.backends.cpu import dialect as V
+from cann_ops_tilelang.backends.cpu.language import T
+from cann_ops_tilelang.runtime import Call
+
+_FEWEST_SLICE_TOKENS = 16  # fewer save less than clearing and adding a slice's sums costs
 
 
+def forward(
+    call: Call,
+    *,
+    hidden_states: Tensor,
+    kv: Tensor,
+    weight_fused: Tensor,
+    output: Tensor,
+    statistics: Sequence[Tensor],
+    eps: float,
+    clamp_value: float,
+    residual: bool,
+) -> None:
+    tokens, streams, hidden = output.shape
+    saves, bypasses_cache = bool(statistics), cpu.should_stream(output, hidden * output.itemsize)
+    tensors = hidden_states, kv, weight_fused, output, *(statistics or (None, None, None, None))
+    gate_forward(output.dtype, residual)(
+        tokens * streams, 3 * output.nbytes, *tensors, eps, clamp_value, saves, bypasses_cache
+    )
+
+
+def partials(cores: int, streams: int) -> int:
+    """The threads' sums are added up before they are returned, so that no shape depends on the thread count."""
+    return 1
+
+
+def backward(
+    call: Call,
+    *,
+    grad_out: Tensor,
+    hidden_states: Tensor,
+    kv: Tensor,
+    weight_fused: Tensor,
+    statistics: Sequence[Tensor],
+    grad_hidden_states: Tensor,
+    grad_kv: Tensor,
+    grad_w_partial: Tensor,
+    clamp_value: float,
+    residual: bool,
+) -> None:
+    tokens, streams, hidden = grad_out.shape
+    traffic = 5 * grad_out.nbytes
+    slices = cpu.threads_for(tokens // _FEWEST_SLICE_TOKENS, traffic)
+    sums = grad_w_partial if slices == 1 else call.empty((slices, streams, hidden), torch.float32)
+    bypasses_cache = cpu.should_stream(grad_hidden_states, hidden * grad_out.itemsize, grad_kv)
+    kernel = gate_backward(grad_out.dtype, streams, residual)
+    inputs = grad_out, hidden_states, kv, weight_fused, *statistics
+    kernel(slices, traffic, *inputs, grad_hidden_states, grad_kv, sums, clamp_value, bypasses_cache)
+    if slices > 1:
+        torch.sum(sums, 0, keepdim=True, out=grad_w_partial)
+
+
+@cpu.kernel
 def gate_forward(dtype: torch.dtype, residual: bool) -> V.PrimFunc:
     """A task is one stream of one token."""
     tokens, streams, hidden = V.sizes("tokens", "streams", "hidden")
@@ -25,7 +84,7 @@ def gate_forward(dtype: torch.dtype, residual: bool) -> V.PrimFunc:
         eps: T.float32,
         clamp_value: T.float32,
         save: T.int64,
-        stream: T.int64,
+        bypasses_cache: T.int64,
     ) -> None:
         with T.Kernel(1):
             t = V.div(task, streams)
@@ -62,11 +121,12 @@ def gate_forward(dtype: torch.dtype, residual: bool) -> V.PrimFunc:
                 V.prefetch(kv[t, next_key, d])
                 v = V.load(kv[t, streams, d], count)
                 y = V.fma(g, v, V.load(hidden_states[t, h, d], count)) if residual else V.splat(g) * v
-                V.store(output[t, h, d], y, count, stream)
+                V.store(output[t, h, d], y, count, bypasses_cache)
 
     return gate_forward
 
 
+@cpu.kernel
 def gate_backward(dtype: torch.dtype, streams: int, residual: bool) -> V.PrimFunc:
     """A task is one slice of the tokens, whose weight gradient it sums in their order."""
     tokens, hidden, slices = V.sizes("tokens", "hidden", "slices")
@@ -87,7 +147,7 @@ def gate_backward(dtype: torch.dtype, streams: int, residual: bool) -> V.PrimFun
         grad_kv: T.Tensor((tokens, streams + 1, hidden), element),
         grad_w: T.Tensor((slices, streams, hidden), "float32"),
         clamp_value: T.float32,
-        stream: T.int64,
+        bypasses_cache: T.int64,
     ) -> None:
         with T.Kernel(1):
             grad_gate = T.alloc_local((streams,), V.FLOATS)
@@ -109,7 +169,7 @@ def gate_backward(dtype: torch.dtype, streams: int, residual: bool) -> V.PrimFun
                         grad = V.load(grad_out[t, h, d], count)
                         grad_gate[h] = V.fma(grad, v, grad_gate[h])
                         grad_v[0] = V.fma(gate_score[t, h], grad, grad_v[0])
-                    V.store(grad_kv[t, streams, d], grad_v[0], count, stream)
+                    V.store(grad_kv[t, streams, d], grad_v[0], count, bypasses_cache)
 
                 for h in T.serial(streams):
                     p, g, rx, rk = dot[t, h], gate_score[t, h], rstd_x[t, h], rstd_k[t, h]
@@ -136,7 +196,7 @@ def gate_backward(dtype: torch.dtype, streams: int, residual: bool) -> V.PrimFun
                             V.store(
                                 grad_w[task, h, d], V.fma(grad_dot, x * k, V.load(grad_w[task, h, d], count)), count
                             )
-                        V.copy_run(grad_hidden_states[t, h, start], staged[0, 0], run, stream)
-                        V.copy_run(grad_kv[t, h, start], staged[1, 0], run, stream)
+                        V.copy_run(grad_hidden_states[t, h, start], staged[0, 0], run, bypasses_cache)
+                        V.copy_run(grad_kv[t, h, start], staged[1, 0], run, bypasses_cache)
 
     return gate_backward

@@ -4,79 +4,79 @@ The weights and weight gradients of all streams would fill UB, so a core keeps t
 of the tokens. The value's gradient needs every stream: the cores of a token each sum one share of its columns.
 """
 
-import tilelang.ascend.language as T
 import torch
 
-from cann_ops_tilelang.backends.ascend import vector as V
-from cann_ops_tilelang.engram.ascend import tiling
-
-S = T.simd
+from cann_ops_tilelang.backends import ascend
+from cann_ops_tilelang.backends.ascend import dialect as A
+from cann_ops_tilelang.backends.ascend.language import S, T
+from cann_ops_tilelang.engram.ascend import gate_tiling as tiling
 
 _DOT, _GATE, _RSTD_X, _RSTD_K = range(4)  # the rows of `statistics_ub`
 _SMALLEST_DOT = 1e-30
 
 
 @T.macro
-def _add_to_grad_gate(grad_gate: V.Pair, grad_ub: V.Buffer, v_ub: V.Buffer, d: V.Expr, inside: V.Pair | None) -> None:
-    V.add_product(grad_gate, V.padded(V.load(grad_ub[d]), inside), V.padded(V.load(v_ub[d]), inside))
+def _add_to_grad_gate(grad_gate: A.Pair, grad_ub: A.Buffer, v_ub: A.Buffer, d: A.Expr, inside: A.Pair | None) -> None:
+    A.add_product(grad_gate, A.padded(A.load(grad_ub[d]), inside), A.padded(A.load(v_ub[d]), inside))
 
 
 @T.macro
-def _statistic(statistics_ub: V.Buffer, row: int, h: V.Expr) -> V.Expr:
+def _statistic(statistics_ub: A.Buffer, row: int, h: A.Expr) -> A.Expr:
     statistic = S.vld(statistics_ub[row, h], "BRC_B32")
     return statistic
 
 
 @T.macro
 def _factors(
-    grad_gate: V.Expr, statistics_ub: V.Buffer, h: V.Expr, clamp_value: V.Expr, per_element: V.Expr, per_root: V.Expr
-) -> tuple[V.Pair, V.Pair, V.Pair]:
+    grad_gate: A.Expr, statistics_ub: A.Buffer, h: A.Expr, clamp_value: A.Expr, per_element: A.Expr, per_root: A.Expr
+) -> tuple[A.Pair, A.Pair, A.Pair]:
     """Return the gradient of the dot product, and the factors of x and k that come through their norms."""
     p, g, rx, rk = [_statistic(statistics_ub, row, h) for row in (_DOT, _GATE, _RSTD_X, _RSTD_K)]
     size = S.vabs(p)
     norm = S.vmuls(S.vmul(rx, rk), per_root)
     gate_slope = S.vmul(g, S.vadds(S.vmuls(g, -0.5), 0.5))
     # Two roots, since the quotient itself can overflow.
-    root_slope = V.divide(S.vsqrt(norm), S.vsqrt(S.vmaxs(size, _SMALLEST_DOT)))
+    root_slope = A.divide(S.vsqrt(norm), S.vsqrt(S.vmaxs(size, _SMALLEST_DOT)))
     is_clamped = S.vcmps(S.vmul(size, norm), clamp_value, op="lt")
     grad_dot = S.vsel(S.vdup(0.0, "float32"), S.vmul(S.vmul(grad_gate, gate_slope), root_slope), is_clamped)
     through_norm = S.vneg(S.vmuls(S.vmul(grad_dot, p), per_element))
-    return V.both(grad_dot), V.both(S.vmul(S.vmul(through_norm, rx), rx)), V.both(S.vmul(S.vmul(through_norm, rk), rk))
+    return A.both(grad_dot), A.both(S.vmul(S.vmul(through_norm, rx), rx)), A.both(S.vmul(S.vmul(through_norm, rk), rk))
 
 
 @T.macro
 def _differentiate(
-    factors: tuple[V.Pair, V.Pair, V.Pair],
-    residual_grad_ub: V.Buffer | None,
-    x_ub: V.Buffer,
-    k_ub: V.Buffer,
-    w_ub: V.Buffer,
-    grad_w_ub: V.Buffer,
-    d: V.Expr,
+    factors: tuple[A.Pair, A.Pair, A.Pair],
+    residual_grad_ub: A.Buffer | None,
+    x_ub: A.Buffer,
+    k_ub: A.Buffer,
+    w_ub: A.Buffer,
+    grad_w_ub: A.Buffer,
+    d: A.Expr,
 ) -> None:
     """Replace one step of x and k by their gradients, and add to that of w."""
     grad_dot, through_rx, through_rk = factors
-    x, k, w = V.load(x_ub[d]), V.load(k_ub[d]), V.load(w_ub[d])
-    scaled_x, scaled_k = V.product(grad_dot, x), V.product(grad_dot, k)
+    x, k, w = A.load(x_ub[d]), A.load(k_ub[d]), A.load(w_ub[d])
+    scaled_x, scaled_k = A.product(grad_dot, x), A.product(grad_dot, k)
     if residual_grad_ub is None:
-        grad_x = V.mutable(V.product(w, scaled_k))
+        grad_x = A.mutable(A.product(w, scaled_k))
     else:
-        grad_x = V.mutable(V.load(residual_grad_ub[d]))
-        V.add_product(grad_x, w, scaled_k)
-    V.add_product(grad_x, through_rx, x)
-    grad_k = V.mutable(V.product(w, scaled_x))
-    V.add_product(grad_k, through_rk, k)
-    grad_w = V.mutable(V.load(grad_w_ub[d]))
-    V.add_product(grad_w, scaled_x, k)
-    V.store(x_ub[d], grad_x)
-    V.store(k_ub[d], grad_k)
-    V.store(grad_w_ub[d], grad_w)
+        grad_x = A.mutable(A.load(residual_grad_ub[d]))
+        A.add_product(grad_x, w, scaled_k)
+    A.add_product(grad_x, through_rx, x)
+    grad_k = A.mutable(A.product(w, scaled_x))
+    A.add_product(grad_k, through_rk, k)
+    grad_w = A.mutable(A.load(grad_w_ub[d]))
+    A.add_product(grad_w, scaled_x, k)
+    A.store(x_ub[d], grad_x)
+    A.store(k_ub[d], grad_k)
+    A.store(grad_w_ub[d], grad_w)
 
 
-def gate_backward(dtype: torch.dtype, streams: int, versions: int, residual: bool) -> V.PrimFunc:
+@ascend.kernel
+def gate_backward(dtype: torch.dtype, streams: int, versions: int, residual: bool) -> A.PrimFunc:
     """`per_element` and `per_root` are as in the forward, and `share` is `tiling.backward_share`."""
     tokens, hidden, slices = T.dynamic("tokens"), T.dynamic("hidden"), T.dynamic("slices")
-    element, width = V.element(dtype), tiling.backward_width(dtype, streams, versions)
+    element, width = A.element(dtype), tiling.backward_width(dtype, streams, versions)
     widest_share = tiling.backward_share(width, streams)
     others = tuple(range(streams - 1))
 
@@ -125,15 +125,15 @@ def gate_backward(dtype: torch.dtype, streams: int, versions: int, residual: boo
             )
 
             for task in T.Persistent([slices * streams], cores, core, group_size=1):
-                h = V.computed_once(task % streams)
-                first_token = V.computed_once(task // streams)
-                turns = V.computed_once(T.ceildiv(tokens - first_token, slices))
-                first = V.computed_once(h * share)
-                columns = V.computed_once(T.max(0, T.min(share, hidden - first)))
+                h = A.computed_once(task % streams)
+                first_token = A.computed_once(task // streams)
+                turns = A.computed_once(T.ceildiv(tokens - first_token, slices))
+                first = A.computed_once(h * share)
+                columns = A.computed_once(T.max(0, T.min(share, hidden - first)))
                 with T.Stage(0):  # it keeps this loop in source order, which saves the scheduler seconds of search
                     T.copy(weight_fused[h, :], w_ub[:hidden])
                 with T.SimdVF():
-                    V.clear(grad_w_ub, hidden)
+                    A.clear(grad_w_ub, hidden)
 
                 for turn in T.Pipelined(turns, num_stages=versions):
                     T.assume_no_conflict(grad_hidden_states)
@@ -146,8 +146,8 @@ def gate_backward(dtype: torch.dtype, streams: int, versions: int, residual: boo
                                 grad_out[t, (h + 1 + other) % streams, first : first + columns],
                                 others_ub[other, :columns],
                             )
-                        T.copy(hidden_states[t, h, :], x_ub[:hidden], l2_cache_ctrl=V.READ_ONCE)
-                        T.copy(kv[t, h, :], k_ub[:hidden], l2_cache_ctrl=V.READ_ONCE)
+                        T.copy(hidden_states[t, h, :], x_ub[:hidden], l2_cache_ctrl=A.READ_ONCE)
+                        T.copy(kv[t, h, :], k_ub[:hidden], l2_cache_ctrl=A.READ_ONCE)
                         T.copy(kv[t, streams, :], v_ub[:hidden])
                         T.copy(dot[t, :], statistics_ub[_DOT, :streams])
                         T.copy(gate_score[t, :], statistics_ub[_GATE, :streams])
@@ -155,16 +155,16 @@ def gate_backward(dtype: torch.dtype, streams: int, versions: int, residual: boo
                         T.copy(rstd_k[t, :], statistics_ub[_RSTD_K, :streams])
                     with T.SimdVF():
                         gates = [_statistic(statistics_ub, _GATE, (h + ahead) % streams) for ahead in range(streams)]
-                        for d in V.steps(columns):
-                            grad_v = V.mutable(V.product(V.both(gates[0]), V.load(grad_ub[first + d])))
+                        for d in A.steps(columns):
+                            grad_v = A.mutable(A.product(A.both(gates[0]), A.load(grad_ub[first + d])))
                             for other in others:
-                                V.add_product(grad_v, V.both(gates[1 + other]), V.load(others_ub[other, d]))
-                            V.store(others_ub[0, d], grad_v)
+                                A.add_product(grad_v, A.both(gates[1 + other]), A.load(others_ub[other, d]))
+                            A.store(others_ub[0, d], grad_v)
 
-                        grad_gate = V.zeros()
-                        V.each_step(hidden, _add_to_grad_gate, grad_gate, grad_ub, v_ub)
-                        factors = _factors(V.total(grad_gate), statistics_ub, h, clamp_value, per_element, per_root)
-                        for d in V.steps(hidden):
+                        grad_gate = A.zeros()
+                        A.each_step(hidden, _add_to_grad_gate, grad_gate, grad_ub, v_ub)
+                        factors = _factors(A.total(grad_gate), statistics_ub, h, clamp_value, per_element, per_root)
+                        for d in A.steps(hidden):
                             _differentiate(factors, grad_ub if residual else None, x_ub, k_ub, w_ub, grad_w_ub, d)
                     with T.Task():
                         T.copy(x_ub[:hidden], grad_hidden_states[t, h, :])

@@ -3,23 +3,56 @@
 Tensors are flat and every size is a run-time argument, so one kernel serves all models.
 """
 
-import tilelang.ascend.language as T
+from torch import Tensor
 
-from cann_ops_tilelang.backends.ascend import vector as V
-from cann_ops_tilelang.engram.ascend.hash_tiling import MAX_TABLES, THREADS, TILE_INDICES
+from cann_ops_tilelang.backends import ascend
+from cann_ops_tilelang.backends.ascend import dialect as A
+from cann_ops_tilelang.backends.ascend.language import T
+from cann_ops_tilelang.runtime import Call
+
+MAX_TABLES = 4096
+"""The most tables of all layers together. Every core holds their sizes, offsets and multipliers."""
+
+TILE_INDICES = 4096
+"""The most indices of one layer in a task. Those of one token always fit."""
+
+THREADS = 512
+
+MAX_ELEMENTS = 2**31 - 1 - 2 * TILE_INDICES
+"""The most ids, and the most indices of one layer, whose places fit 32 bits."""
 
 _STAGES = 2
 
 
+def forward(
+    call: Call, *, ngram_token_ids: Tensor, multipliers: Tensor, vocab_sizes: Tensor, offsets: Tensor, indices: Tensor
+) -> None:
+    (tokens, longest), columns = ngram_token_ids.shape, offsets.shape[1]
+    call.require_at_most("table count", offsets.numel(), MAX_TABLES, "all layers together")
+    call.require_at_most("token count", tokens, MAX_ELEMENTS // max(longest, columns), f"{columns} tables in a layer")
+    tile = _tile_tokens(tokens, columns, call.cores)
+    inputs = map(ascend.flat, (ngram_token_ids, multipliers, vocab_sizes, offsets))
+    sizes = tokens, longest, vocab_sizes.shape[2], tile
+    ngram_hash()(*inputs, indices.flatten(1), *sizes, min(call.cores, -(-tokens // tile)))
+
+
+def _tile_tokens(tokens: int, columns: int, cores: int) -> int:
+    """Return the tokens of a task: an even share for each core, but enough to give each thread an index."""
+    most = TILE_INDICES // columns
+    waves = -(-tokens // (cores * most))
+    return max(-(-tokens // (cores * waves)), THREADS // columns)
+
+
 @T.macro
-def _bucket(hashed: V.Expr, vocab_size: V.Expr) -> V.Expr:
+def _bucket(hashed: A.Expr, vocab_size: A.Expr) -> A.Expr:
     """Return the floored remainder. A size that is not positive counts as 1, so that no division faults."""
     size = T.max(vocab_size, 1)
     remainder = T.alloc_var("int32", T.cast(T.truncmod(T.cast(hashed, "int64"), T.cast(size, "int64")), "int32"))
     return remainder + T.Select(remainder < 0, size, 0)
 
 
-def ngram_hash() -> V.PrimFunc:
+@ascend.kernel
+def ngram_hash() -> A.PrimFunc:
     """A task is `tile` tokens in every layer, so their ids are read once."""
     layers, ids, elements = T.dynamic("layers"), T.dynamic("ids"), T.dynamic("elements")
     factors, all_tables = T.dynamic("factors"), T.dynamic("all_tables")
@@ -63,9 +96,9 @@ def ngram_hash() -> V.PrimFunc:
                     with T.SimtVF(threads=THREADS):
                         for index in T.serial(T.get_thread_binding(), count * columns, THREADS):
                             # Inside an address, TileLang would widen these divisions to 64 bits.
-                            token = V.computed_once(T.truncdiv(index, columns))
-                            column = V.computed_once(index - token * columns)
-                            length = V.computed_once(T.truncdiv(column, tables) + 2)
+                            token = A.computed_once(T.truncdiv(index, columns))
+                            column = A.computed_once(index - token * columns)
+                            length = A.computed_once(T.truncdiv(column, tables) + 2)
                             # Unsigned products and sums wrap, where signed ones are undefined.
                             hashed = T.alloc_var("uint64", 0)
                             for i in T.serial(length):

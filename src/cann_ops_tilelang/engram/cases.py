@@ -1,13 +1,33 @@
 """The Engram operators' cases."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 
-from cann_ops_tilelang import engram
+from cann_ops_tilelang.backends.cuda import dialect as C
 from cann_ops_tilelang.engram import reference
-from cann_ops_tilelang.evaluation.case import DTYPES, Arguments, Operator, everywhere, on_cpu
+from cann_ops_tilelang.engram.ascend import gate_tiling
+from cann_ops_tilelang.engram.ascend.engram_hash import MAX_TABLES
+from cann_ops_tilelang.engram.engram_fused_weight import engram_fused_weight
+from cann_ops_tilelang.engram.engram_gate import BACKWARD_STREAMS, STREAMS, engram_gate_bwd, engram_gate_fwd
+from cann_ops_tilelang.engram.engram_grad_w_reduce import engram_grad_w_reduce
+from cann_ops_tilelang.engram.engram_hash import LONGEST, TABLES, engram_hash
+from cann_ops_tilelang.evaluation.case import (
+    DTYPES,
+    FEW_TOKENS,
+    Arguments,
+    Bound,
+    Model,
+    Operator,
+    Parameters,
+    at_most,
+    everywhere,
+    grid,
+    smoke,
+    within_limits,
+)
 
 
 def _weights(hidden: int, streams: int = 4, dtype: str = "bf16") -> Arguments:
@@ -67,19 +87,60 @@ def _hash(tokens: int, longest: int = 3, layers: int = 2, tables: int = 8, extre
     }
 
 
+def _weights_warmup(model: Model, **others: list[int]) -> list[Parameters]:
+    dtypes = [*model.activations, "fp32"] if model.activations else []  # the layers pass their weights in fp32
+    return grid(**others, hidden=model.widths, streams=model.streams, dtype=dtypes)
+
+
+def _gate_warmup(model: Model, **others: list[bool]) -> list[Parameters]:
+    return grid(
+        tokens=FEW_TOKENS,
+        hidden=model.widths,
+        streams=model.streams,
+        dtype=model.activations,
+        residual=[True, False],
+        **others,
+    )
+
+
+def _hash_warmup(model: Model) -> list[Parameters]:
+    return [
+        {"tokens": 3, "longest": longest, "tables": tables} for longest, tables in model.ngrams if model.activations
+    ]
+
+
+_CUDA_WIDTH = Bound(
+    "cuda",
+    f"a hidden size of at most {C.MOST_HELD_PACKS} packs. A pack is 16 bytes, or less if the size has no such divisor",
+    lambda hidden, dtype="bf16", **_: C.row(DTYPES[dtype], hidden).packs > C.MOST_HELD_PACKS,
+    (dict(tokens=1, hidden=C.MOST_HELD_PACKS - 1), dict(tokens=1, hidden=C.MOST_HELD_PACKS + 1)),
+)
+
+
+def _ascend_width(widest: Callable[[torch.dtype, int], int], condition: str = "") -> Bound:
+    bf16, fp32 = widest(torch.bfloat16, 4), widest(torch.float32, 4)
+    return Bound(
+        "ascend",
+        f"a hidden size of at most {bf16} in bf16 and {fp32} in fp32{condition}",
+        lambda hidden, streams=4, dtype="bf16", **_: hidden > widest(DTYPES[dtype], streams),
+        (dict(tokens=2, hidden=bf16), dict(tokens=2, hidden=bf16 + 1)),
+    )
+
+
 _GATE_CHECKS = [
-    everywhere(tokens=0, hidden=128),
+    smoke(everywhere(tokens=0, hidden=128)),
     everywhere(tokens=1, hidden=128),
     everywhere(tokens=157, hidden=128, kv_axes=3),
+    smoke(everywhere(tokens=157, hidden=200)),
     everywhere(tokens=41, hidden=576, zero_rows=True),
     everywhere(tokens=19, hidden=7168),
     everywhere(tokens=23, hidden=128, clamp_value=0.5),  # about half of the gates are clamped
     everywhere(tokens=23, hidden=128, residual=False),
     everywhere("spaced", tokens=9, hidden=128),
     everywhere("transposed", tokens=9, hidden=128),
-    on_cpu(tokens=33, hidden=2 * 32 + 13, streams=3),  # whole vectors and a ragged one
-    on_cpu(tokens=5, hidden=3, streams=1),
-    on_cpu(tokens=70, hidden=1000, dtype="fp32", zero_rows=True),
+    within_limits(tokens=33, hidden=2 * 32 + 13, streams=3),  # whole vectors and a ragged one
+    within_limits(tokens=5, hidden=3, streams=1),
+    within_limits(tokens=70, hidden=1000, dtype="fp32", zero_rows=True),
 ]
 _GATE_BENCHMARKS = [
     everywhere(tokens=2048, hidden=4096),
@@ -89,24 +150,26 @@ _GATE_BENCHMARKS = [
 
 OPERATORS = [
     Operator(
-        engram.engram_fused_weight,
+        engram_fused_weight,
         reference.engram_fused_weight,
         _weights,
         formula=partial(reference.engram_fused_weight, precision=torch.float32),
         results=["weight_fused"],
         checks=[
-            everywhere(hidden=0),
+            smoke(everywhere(hidden=0)),
             everywhere(hidden=64),
             everywhere(hidden=7168),
-            everywhere("spaced", hidden=576),
+            smoke(everywhere("spaced", hidden=576)),
             everywhere("transposed", hidden=576),
-            on_cpu(hidden=77, streams=3),
-            on_cpu(hidden=1000, dtype="fp32"),
+            within_limits(hidden=77, streams=3),
+            within_limits(hidden=1000, dtype="fp32"),
         ],
         benchmarks=[everywhere(hidden=4096)],
+        warmup=_weights_warmup,
+        differentiable=["weight_hidden", "weight_embed"],
     ),
     Operator(
-        engram.engram_gate_fwd,
+        engram_gate_fwd,
         reference.engram_gate_fwd,
         _forward,
         formula=partial(reference.engram_gate_fwd, precision=torch.float32),
@@ -115,9 +178,17 @@ OPERATORS = [
         streaming=True,
         checks=[*_GATE_CHECKS, everywhere(tokens=23, hidden=128, save_for_backward=False)],
         benchmarks=_GATE_BENCHMARKS,
+        warmup=partial(_gate_warmup, save_for_backward=[True, False]),
+        limits=[
+            *at_most("streams", STREAMS, tokens=2, hidden=8),
+            _ascend_width(lambda dtype, _: gate_tiling.forward_width(dtype)),
+            _CUDA_WIDTH,
+        ],
+        differentiable=["hidden_states", "kv", "weight_fused"],
+        tile_kernels="engram_gate_fwd",
     ),
     Operator(
-        engram.engram_gate_bwd,
+        engram_gate_bwd,
         reference.engram_gate_bwd,
         _backward,
         formula=partial(reference.engram_gate_bwd, precision=torch.float32),
@@ -127,9 +198,19 @@ OPERATORS = [
         streaming=True,
         checks=_GATE_CHECKS,
         benchmarks=_GATE_BENCHMARKS,
+        warmup=_gate_warmup,
+        limits=[
+            *at_most("streams", BACKWARD_STREAMS, tokens=2, hidden=8),
+            _ascend_width(
+                partial(gate_tiling.backward_width, versions=2), " for 4 streams, and nearly as much for others"
+            ),
+            _CUDA_WIDTH,
+        ],
+        backward_of=engram_gate_fwd,
+        tile_kernels="engram_gate_bwd",
     ),
     Operator(
-        engram.engram_grad_w_reduce,
+        engram_grad_w_reduce,
         reference.engram_grad_w_reduce,
         _reduce,
         formula=partial(reference.engram_grad_w_reduce, precision=torch.float32),
@@ -138,29 +219,43 @@ OPERATORS = [
         checks=[
             everywhere(partials=1, hidden=256),
             everywhere(partials=30, hidden=7168),
+            smoke(everywhere(partials=5, hidden=200)),
             everywhere("spaced", partials=3, hidden=256),
             everywhere("transposed", partials=3, hidden=256),
-            on_cpu(partials=5, hidden=77, streams=3),
-            on_cpu(partials=2, hidden=1000, dtype="fp32"),
+            within_limits(partials=5, hidden=77, streams=3),
+            within_limits(partials=2, hidden=1000, dtype="fp32"),
         ],
         benchmarks=[everywhere(partials=30, hidden=4096)],
+        warmup=partial(_weights_warmup, partials=[1]),
+        backward_of=engram_fused_weight,
     ),
     Operator(
-        engram.engram_hash,
+        engram_hash,
         reference.engram_hash,
         _hash,
         results=["indices"],
         dtype="int32",
         checks=[
-            everywhere(tokens=0),
+            smoke(everywhere(tokens=0)),
             everywhere(tokens=1),
             everywhere(tokens=1001),
-            everywhere(tokens=130, extreme=True),
+            smoke(everywhere(tokens=130, extreme=True)),
             everywhere("spaced", tokens=9),
             everywhere("transposed", tokens=9),
             everywhere(tokens=70, longest=2, layers=1, tables=1),
             everywhere(tokens=77, longest=4, layers=3, tables=5, extreme=True),
         ],
         benchmarks=[everywhere(tokens=8001)],
+        warmup=_hash_warmup,
+        limits=[
+            *at_most("longest", LONGEST, tokens=2),
+            *at_most("tables", TABLES, tokens=2, layers=1),
+            Bound(
+                "ascend",
+                f"at most {MAX_TABLES} tables in all layers",
+                lambda longest=3, layers=2, tables=8, **_: layers * (longest - 1) * tables > MAX_TABLES,
+                (dict(tokens=1, layers=MAX_TABLES // 16), dict(tokens=1, layers=MAX_TABLES // 16 + 1)),
+            ),
+        ],
     ),
 ]

@@ -1,11 +1,69 @@
 """The kernels of the Engram gate. A block takes a token's streams in turn, and holds the rows of one in registers."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-import tilelang.language as T
 import torch
+from torch import Tensor
 
+from cann_ops_tilelang.backends import cuda
 from cann_ops_tilelang.backends.cuda import dialect as C
+from cann_ops_tilelang.backends.cuda.language import T
+from cann_ops_tilelang.runtime import Call
+
+_SPARE_SHARED_BYTES = 2048  # for the backward's sums over a block, and their alignment
+
+
+def forward(
+    call: Call,
+    *,
+    hidden_states: Tensor,
+    kv: Tensor,
+    weight_fused: Tensor,
+    output: Tensor,
+    statistics: Sequence[Tensor],
+    eps: float,
+    clamp_value: float,
+    residual: bool,
+) -> None:
+    tokens, streams, hidden = output.shape
+    _require_width(call, output)
+    kernel = gate_forward(output.dtype, streams, hidden, residual)
+    saved = statistics or [weight_fused.new_empty(0, streams)] * 4
+    kernel(hidden_states, kv.reshape(tokens, -1, hidden), weight_fused, output, *saved, eps, clamp_value)
+
+
+def partials(cores: int, streams: int) -> int:
+    """Each SM sums over its own tokens."""
+    return cores
+
+
+def backward(
+    call: Call,
+    *,
+    grad_out: Tensor,
+    hidden_states: Tensor,
+    kv: Tensor,
+    weight_fused: Tensor,
+    statistics: Sequence[Tensor],
+    grad_hidden_states: Tensor,
+    grad_kv: Tensor,
+    grad_w_partial: Tensor,
+    clamp_value: float,
+    residual: bool,
+) -> None:
+    tokens, streams, hidden = grad_out.shape
+    _require_width(call, grad_out)
+    sums_on_chip = weight_fused.nbytes + _SPARE_SHARED_BYTES <= cuda.shared_memory_limit(call.device)
+    kernel = gate_backward(grad_out.dtype, streams, hidden, residual, sums_on_chip)
+    inputs = grad_out, hidden_states, kv.reshape(tokens, -1, hidden), weight_fused, *statistics
+    kernel(*inputs, grad_hidden_states, grad_kv.view(tokens, -1, hidden), grad_w_partial, clamp_value)
+
+
+def _require_width(call: Call, rows: Tensor) -> None:
+    hidden = rows.shape[-1]
+    pack = C.row(rows.dtype, hidden).pack
+    call.require_at_most("hidden size", hidden, C.MOST_HELD_PACKS * pack, f"{rows.dtype} in packs of {pack}")
 
 
 @dataclass(frozen=True)
@@ -37,6 +95,7 @@ def _widen(chunk: C.Expr, *rows: _Held) -> None:
         C.move(held.values[0], held.packs[chunk, 0], held.row.pack)
 
 
+@cuda.kernel
 def gate_forward(dtype: torch.dtype, streams: int, hidden: int, residual: bool) -> C.PrimFunc:
     """The statistics have a row for each token, or none."""
     tokens, saved = C.sizes("tokens", "saved")
@@ -97,6 +156,7 @@ def gate_forward(dtype: torch.dtype, streams: int, hidden: int, residual: bool) 
     return gate_forward
 
 
+@cuda.kernel
 def gate_backward(dtype: torch.dtype, streams: int, hidden: int, residual: bool, sums_on_chip: bool) -> C.PrimFunc:
     """A block has one partial, and a thread its own columns of it: in shared memory if they fit, else in place."""
     tokens, partials = C.sizes("tokens", "partials")

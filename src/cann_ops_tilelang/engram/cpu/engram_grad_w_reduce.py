@@ -1,30 +1,30 @@
-"""The kernels on the gate's weights. A task is one stream."""
+"""The gradients of the gate's weights. A task is one stream."""
 
-import tilelang.cpu.language as T
 import torch
+from torch import Tensor
 
+from cann_ops_tilelang.backends import cpu
 from cann_ops_tilelang.backends.cpu import dialect as V
+from cann_ops_tilelang.backends.cpu.language import T
+from cann_ops_tilelang.runtime import Call
 
 
-def fused_weight(dtype: torch.dtype) -> V.PrimFunc:
-    streams, hidden = V.sizes("streams", "hidden")
-    shape = streams, hidden
-
-    @T.prim_func
-    def fused_weight(
-        h: T.int64,
-        weight_hidden: T.Tensor(shape, V.storage(dtype)),
-        weight_embed: T.Tensor(shape, V.storage(dtype)),
-        weight_fused: T.Tensor(shape, "float32"),
-    ) -> None:
-        with T.Kernel(1):
-            for d, count in V.vectors(hidden):
-                product = V.load(weight_hidden[h, d], count) * V.load(weight_embed[h, d], count)
-                V.store(weight_fused[h, d], product, count)
-
-    return fused_weight
+def reduce(
+    call: Call,
+    *,
+    grad_w_partial: Tensor,
+    weight_hidden: Tensor,
+    weight_embed: Tensor,
+    grad_weight_hidden: Tensor,
+    grad_weight_embed: Tensor,
+) -> None:
+    kernel, traffic = grad_w_reduce(weight_hidden.dtype), grad_w_partial.nbytes + 10 * weight_hidden.nbytes
+    kernel(
+        len(weight_hidden), traffic, grad_w_partial, weight_hidden, weight_embed, grad_weight_hidden, grad_weight_embed
+    )
 
 
+@cpu.kernel
 def grad_w_reduce(dtype: torch.dtype) -> V.PrimFunc:
     partials, streams, hidden = V.sizes("partials", "streams", "hidden")
     shape = streams, hidden

@@ -1,48 +1,48 @@
 """The gate's forward. A core keeps the weights of one group of streams in UB, and takes one slice of the tokens."""
 
-import tilelang.ascend.language as T
 import torch
 
+from cann_ops_tilelang.backends import ascend
 from cann_ops_tilelang.backends.ascend import BLOCK_BYTES
-from cann_ops_tilelang.backends.ascend import vector as V
-from cann_ops_tilelang.engram.ascend import tiling
-
-S = T.simd
+from cann_ops_tilelang.backends.ascend import dialect as A
+from cann_ops_tilelang.backends.ascend.language import S, T
+from cann_ops_tilelang.engram.ascend import gate_tiling as tiling
 
 
 @T.macro
 def _add_to_sums(
-    sums: list[V.Pair], x_ub: V.Buffer, k_ub: V.Buffer, w_ub: V.Buffer, member: V.Expr, d: V.Expr, inside: V.Pair | None
+    sums: list[A.Pair], x_ub: A.Buffer, k_ub: A.Buffer, w_ub: A.Buffer, member: A.Expr, d: A.Expr, inside: A.Pair | None
 ) -> None:
     """Add one step to Σx², Σk² and Σxwk."""
-    x = V.padded(V.load(x_ub[d]), inside)
-    k = V.padded(V.load(k_ub[d]), inside)
-    w = V.padded(V.load(w_ub[member, d]), inside)
-    V.add_product(sums[0], x, x)
-    V.add_product(sums[1], k, k)
-    V.add_product(sums[2], V.product(x, w), k)
+    x = A.padded(A.load(x_ub[d]), inside)
+    k = A.padded(A.load(k_ub[d]), inside)
+    w = A.padded(A.load(w_ub[member, d]), inside)
+    A.add_product(sums[0], x, x)
+    A.add_product(sums[1], k, k)
+    A.add_product(sums[2], A.product(x, w), k)
 
 
 @T.macro
-def _rstd(squares: V.Expr, per_element: V.Expr, eps: V.Expr) -> V.Expr:
-    return V.divide(S.vdup(1.0, "float32"), S.vsqrt(S.vadds(S.vmuls(squares, per_element), eps)))
+def _rstd(squares: A.Expr, per_element: A.Expr, eps: A.Expr) -> A.Expr:
+    return A.divide(S.vdup(1.0, "float32"), S.vsqrt(S.vadds(S.vmuls(squares, per_element), eps)))
 
 
 @T.macro
-def _gate(z: V.Expr, clamp_value: V.Expr) -> V.Expr:
+def _gate(z: A.Expr, clamp_value: A.Expr) -> A.Expr:
     root = S.vsqrt(S.vmaxs(S.vabs(z), clamp_value))
     # What is neither above nor below zero, a zero or a NaN, passes as it is.
     above, below = S.vcmps(z, 0.0, op="gt"), S.vcmps(z, 0.0, op="lt")
-    return V.sigmoid(S.vsel(root, S.vsel(S.vneg(root), z, below), above))[0]
+    return A.sigmoid(S.vsel(root, S.vsel(S.vneg(root), z, below), above))[0]
 
 
-def gate_forward(dtype: torch.dtype, save_for_backward: bool, residual: bool) -> V.PrimFunc:
+@ascend.kernel
+def gate_forward(dtype: torch.dtype, save_for_backward: bool, residual: bool) -> A.PrimFunc:
     """There are `tasks` pairs of a group and a slice.
 
     `per_element` is 1 / hidden and `per_root` its square root. As arguments, they need no scalar float arithmetic.
     """
     tokens, streams, hidden = T.dynamic("tokens"), T.dynamic("streams"), T.dynamic("hidden")
-    element, width = V.element(dtype), tiling.forward_width(dtype)
+    element, width = A.element(dtype), tiling.forward_width(dtype)
 
     @T.prim_func
     def gate_forward(
@@ -77,34 +77,34 @@ def gate_forward(dtype: torch.dtype, save_for_backward: bool, residual: bool) ->
                 T.annotate_buffer_versions({statistics_ub: 2})
 
             for task in T.Persistent([tasks], cores, core, group_size=1):
-                first = V.computed_once(task // slices * group)
-                first_token = V.computed_once(task % slices)
+                first = A.computed_once(task // slices * group)
+                first_token = A.computed_once(task % slices)
                 T.copy(weight_fused[first : first + group, :], w_ub[:group, :hidden])
-                turns = V.computed_once(T.ceildiv(tokens - first_token, slices))
+                turns = A.computed_once(T.ceildiv(tokens - first_token, slices))
                 for turn in T.Pipelined(turns, num_stages=2):
                     t = first_token + turn * slices
                     T.copy(kv[t, streams, :], v_ub[:hidden])
                     for member in T.Pipelined(group, num_stages=3):
                         T.assume_no_conflict(output)
-                        T.copy(hidden_states[t, first + member, :], x_ub[:hidden], l2_cache_ctrl=V.READ_ONCE)
-                        T.copy(kv[t, first + member, :], k_ub[:hidden], l2_cache_ctrl=V.READ_ONCE)
+                        T.copy(hidden_states[t, first + member, :], x_ub[:hidden], l2_cache_ctrl=A.READ_ONCE)
+                        T.copy(kv[t, first + member, :], k_ub[:hidden], l2_cache_ctrl=A.READ_ONCE)
                         with T.SimdVF():
-                            sums = [V.zeros(), V.zeros(), V.zeros()]
-                            V.each_step(hidden, _add_to_sums, sums, x_ub, k_ub, w_ub, member)
-                            rx = _rstd(V.total(sums[0]), per_element, eps)
-                            rk = _rstd(V.total(sums[1]), per_element, eps)
-                            p = V.total(sums[2])
+                            sums = [A.zeros(), A.zeros(), A.zeros()]
+                            A.each_step(hidden, _add_to_sums, sums, x_ub, k_ub, w_ub, member)
+                            rx = _rstd(A.total(sums[0]), per_element, eps)
+                            rk = _rstd(A.total(sums[1]), per_element, eps)
+                            p = A.total(sums[2])
                             g = _gate(S.vmuls(S.vmul(S.vmul(p, rx), rk), per_root), clamp_value)
                             if save_for_backward:
                                 for index, statistic in enumerate((p, g, rx, rk)):
                                     S.vsts(statistics_ub[index, member], statistic, dist="ONEPT_B32")
-                            for d in V.steps(hidden):
+                            for d in A.steps(hidden):
                                 if residual:
-                                    y = V.mutable(V.load(x_ub[d]))
-                                    V.add_product(y, V.both(g), V.load(v_ub[d]))
+                                    y = A.mutable(A.load(x_ub[d]))
+                                    A.add_product(y, A.both(g), A.load(v_ub[d]))
                                 else:
-                                    y = V.product(V.both(g), V.load(v_ub[d]))
-                                V.store(k_ub[d], y)
+                                    y = A.product(A.both(g), A.load(v_ub[d]))
+                                A.store(k_ub[d], y)
                         T.copy(k_ub[:hidden], output[t, first + member, :])
                     if save_for_backward:
                         T.assume_no_conflict(dot)
