@@ -12,6 +12,7 @@ SCRIPTS = Path(__file__).parents[1] / "scripts"
 TOOL = """#!/bin/bash
 call="$(basename "$0") $* target=${TILELANG_DEFAULT_TARGET:-}"
 echo "$call" >>"$CALLS"
+[[ $call =~ --count-large=([^ ]+) ]] && echo "${LARGE_TESTS:-1}" >"${BASH_REMATCH[1]}"
 for rule in $STATUSES; do [[ $call =~ ${rule%=*} ]] && exit "${rule##*=}"; done
 exit 0
 """
@@ -39,7 +40,14 @@ def script(tmp_path):
 @pytest.mark.parametrize("name", ["run_test.sh", "run_tests.sh"])
 @pytest.mark.parametrize(
     ("statuses", "status", "stages"),
-    [("", 0, 2), ("ordinary=5", 0, 2), ("large=5", 0, 2), ("stage=5", 5, 2), ("ordinary=1", 1, 1), ("large=69", 69, 2)],
+    [
+        ("", 0, 2),
+        ("ordinary=5", 0, 2),
+        ("stage.large=5", 0, 2),
+        ("stage=5", 5, 2),
+        ("ordinary=1", 1, 1),
+        ("stage.large=69", 69, 2),
+    ],
 )
 def test_one_stage_may_be_empty_and_none_may_fail(script, name, statuses, status, stages):
     returned, calls = script(name, "-K", "a b", statuses=statuses)
@@ -47,7 +55,15 @@ def test_one_stage_may_be_empty_and_none_may_fail(script, name, statuses, status
     assert all(" -x " in call and " -K a b " in call for call in calls)
 
 
-@pytest.mark.parametrize("failing", ["ruff.check", "ruff.format", "git", "clang-format", "mypy", "ordinary", "large"])
+def test_without_large_tests_there_is_no_second_stage(script):
+    status, (call,) = script("run_test.sh", LARGE_TESTS="0")
+    assert (status, "--stage ordinary" in call) == (0, True)
+    assert script("run_test.sh", LARGE_TESTS="0", statuses="ordinary=5")[0] == 5
+
+
+@pytest.mark.parametrize(
+    "failing", ["ruff.check", "ruff.format", "git", "clang-format", "mypy", "ordinary", "stage.large"]
+)
 @pytest.mark.parametrize("command", [["check.sh"], ["run_ci.sh", "lint", "cpu"], ["../.ci/run"]], ids=" ".join)
 def test_any_failing_stage_fails_the_whole(script, command, failing):
     status, calls = script(*command, statuses=f"{failing}=1")

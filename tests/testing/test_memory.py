@@ -66,13 +66,16 @@ def test_failed_tests_are_not_recorded(project, peaks):
     assert list(peaks()) == [BIG, SMALL]
 
 
-def test_large_and_unknown_tests_come_in_the_second_stage(project, peaks):
-    assert project.ran("--stage=large") == ["big", "small"]
+def test_only_tests_that_are_known_to_be_large_come_in_the_second_stage(project, peaks):
+    count = project.path / "count"
+    assert project.ran("--stage=ordinary", "--count-large=count") == ["big", "small"]
+    assert count.read_text() == "0"
     project.run("--refresh-mem")
     project.write("tests/quant/test_it.py", SIZES + "def test_new(): pass")
-    assert project.ran("--stage=ordinary") == ["big", "small"]
-    assert project.ran("--stage=ordinary", "--npu-mem-threshold=100") == ["small"]
-    assert project.ran("-m", "large_npu_mem", "--npu-mem-threshold=100") == ["big", "new"]
+    assert project.ran("--stage=ordinary") == ["big", "new", "small"]
+    assert project.ran("--stage=ordinary", "--npu-mem-threshold=100", "--count-large=count") == ["new", "small"]
+    assert count.read_text() == "1"
+    assert project.ran("-m", "large_npu_mem", "--npu-mem-threshold=100") == ["big"]
     assert project.ran("--refresh-mem", "--refresh-mem-missing-only") == ["new"]
     assert project.ran("--stage=large") == []
     assert project.run("--refresh-mem-missing-only").ret == pytest.ExitCode.USAGE_ERROR
@@ -92,7 +95,9 @@ def test_an_npu_has_profiles_of_its_own(project, monkeypatch):
     monkeypatch.setattr("cann_ops_tilelang.testing.devices.faults", lambda backend: [])
     monkeypatch.setattr("torch.get_device_module", lambda name: Npu)
     project.write("tests/test_it.py", "import pytest\n@pytest.mark.npu\n@pytest.mark.family('mhc')\ndef test_a(): pass")
+    assert project.ran("--stage=large", "--backend=ascend") == ["a"]
     project.run("--refresh-mem", "--backend=ascend")
+    assert project.ran("--stage=ordinary", "--backend=ascend") == ["a"]
     stored = json.loads((project.path / "tests/mhc/npu_mem_profiles/test_it.json").read_bytes())
     assert stored == {"test_it.py::test_a": {"peak_npu_mb": 7.0}}
 
@@ -102,7 +107,7 @@ def test_a_profile_that_an_editor_saved_is_read_and_a_damaged_one_is_named(proje
     text = peaks.path.read_text()
     for encoding in ("utf-8-sig", "utf-16"):
         peaks.path.write_bytes(text.replace("\n", "\r\n").encode(encoding))
-        assert project.ran("--stage=ordinary") == ["big", "small"]
+        assert project.ran("--stage=large", "--npu-mem-threshold=100") == ["big"]
     peaks.path.write_text(text[:-9])
     result = project.run("--refresh-mem")
     result.stderr.fnmatch_lines(["*test_it.json is not a memory profile*"])

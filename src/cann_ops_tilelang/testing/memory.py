@@ -1,4 +1,4 @@
-"""Memory profiles, and the stage of a run that takes the tests that are large or have no profile."""
+"""Memory profiles, and the stage of a run that takes the tests that need much memory."""
 
 import functools
 import json
@@ -40,10 +40,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         help="How often --refresh-mem saves while it runs (300); 0 for never.",
     )
     add("--stage", choices=("ordinary", "large"), help=f"Only the tests without, or with, the marker {_LARGE}.")
+    add("--count-large", type=Path, metavar="PATH", help="Write the number of tests with that marker to this file.")
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.addinivalue_line("markers", f"{_LARGE}: needs much memory on its device, or has no profile; set by itself")
+    config.addinivalue_line("markers", f"{_LARGE}: needs much memory, or has no profile on a device; set by itself")
     if config.option.refresh_mem_missing_only and not config.option.refresh_mem:
         raise pytest.UsageError("--refresh-mem-missing-only needs --refresh-mem")
     if _is_measuring(config) and not is_worker(config):
@@ -62,9 +63,12 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
         except ValueError as error:
             raise pytest.UsageError(error) from error
         threshold = _THRESHOLDS[kind] if option.npu_mem_threshold is None else option.npu_mem_threshold
-        # A test that is bound to be skipped needs no memory, and never gets a profile.
-        if not item.get_closest_marker("skip") and (peak is None or peak > threshold):
+        # Running out of a device's memory fails the other workers' tests too, so an unknown need counts as large there.
+        is_large = kind != "cpu" if peak is None else peak > threshold
+        if is_large and not item.get_closest_marker("skip"):
             item.add_marker(_LARGE)
+    if option.count_large:
+        option.count_large.write_text(str(sum(bool(item.get_closest_marker(_LARGE)) for item in items)))
     if option.refresh_mem_missing_only:
         select(config, items, lambda item: peaks[item] is None)
     if option.stage:
