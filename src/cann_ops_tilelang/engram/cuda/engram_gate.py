@@ -135,12 +135,12 @@ def gate_forward(dtype: torch.dtype, streams: int, hidden: int, residual: bool) 
                 first = m % 2 * 3
                 C.share_sums(own_sums, sums, first)
 
-                rx = C.rstd(C.total(sums, first), hidden, eps)
-                rk = C.rstd(C.total(sums, first + 1), hidden, eps)
-                product = C.total(sums, first + 2)
+                rx = C.keep(C.rstd(C.total(sums, first), hidden, eps))
+                rk = C.keep(C.rstd(C.total(sums, first + 1), hidden, eps))
+                product = C.keep(C.total(sums, first + 2))
                 z = product * rx * rk * hidden**-0.5
                 root = T.sqrt(T.max(T.abs(z), clamp_value))
-                gate = C.sigmoid(T.Select(z > 0, root, T.Select(z < 0, -root, z)))[0]
+                gate = C.keep(C.sigmoid(C.keep(T.Select(z > 0, root, T.Select(z < 0, -root, z))))[0])
                 if C.thread() == 0 and token < saved:
                     dot[token, m] = product
                     gate_score[token, m] = gate
