@@ -5,6 +5,8 @@ import importlib
 import pytest
 import torch
 
+from cann_ops_tilelang.testing.params import for_backend
+
 
 @pytest.fixture
 def dialect():
@@ -19,3 +21,11 @@ def test_the_threads_of_a_row_have_its_packs_and_no_others(most_threads, chunks,
         assert (row.chunks - 1) * row.threads < row.packs <= row.chunks * row.threads
         monkeypatch.setattr(dialect, "thread", lambda last=row.threads - 1: last)
         assert row.has(row.chunks - 1) == (row.column(row.chunks - 1) < width)
+
+
+@pytest.mark.parametrize("device", list(map(for_backend, ["cuda-sim", "cuda"])), indirect=True)
+def test_a_product_of_tiles(device, sample):
+    a, b, total = (torch.randint(-99, 99, shape).float() for shape in ((16, 16), (8, 16), (16, 8)))
+    actual = total.to(device, copy=True)
+    sample("tile_product")(*(each.bfloat16().view(torch.int32).to(device) for each in (a, b)), actual)
+    assert torch.equal(actual.cpu(), total + a @ b.T)

@@ -10,6 +10,8 @@ from cann_ops_tilelang.backends.cuda import SimulatorFault
 from cann_ops_tilelang.backends.cuda.simulator.program import Program
 
 BARRIER = r"__syncthreads\(\);"
+STAGING = r"\*\(float4\*\)\(staged .* = \*.*"
+COPY = "tl::cp_async_gs<16>(staged + 4 * threadIdx.x, x + 4 * threadIdx.x); tl::cp_async_commit();"
 
 
 @pytest.fixture
@@ -47,7 +49,7 @@ FAULTS = {
         None,
         "x.0. is wrong",
     ),
-    "an unknown function": (BARRIER, "tl::cp_async_commit();", "unmodelled", None, "cp_async_commit"),
+    "an unknown function": (BARRIER, "tl::tma_store_arrive();", "unmodelled", None, "tma_store_arrive"),
     "inline PTX": (BARRIER, 'asm volatile("bar.sync 0;");', "unmodelled", None, "inline PTX"),
 }
 
@@ -69,10 +71,27 @@ def test_two_blocks_write_the_same_bytes(run):
 
 
 def test_shared_memory_starts_poisoned_and_can_be_dumped(run):
-    assert run(r"\*\(float4\*\)\(staged .* = \*.*", "", rows=2).isnan().all()
+    assert run(STAGING, "", rows=2).isnan().all()
     with pytest.raises(SimulatorFault) as caught:
         run(BARRIER, r"\g<0> device_assert(false);")
     assert caught.value.dump("shared").splitlines()[1].split()[1:4] == ["00000000", "0000803f", "00000040"]
+
+
+@pytest.mark.parametrize("combined", ["own[0] + 1", "max(own[0], 1.f)", "min(1.f, own[0])"])
+def test_a_threads_floats_start_with_a_nan_that_no_maximum_drops(combined, run):
+    assert run(BARRIER, rf"\g<0>\nfloat own[1];\ny[threadIdx.x] = {combined}; return;")[0, :64].isnan().all()
+
+
+def test_a_threads_integers_start_large_and_of_either_sign(run):
+    y = run(BARRIER, r"\g<0>\nint own[1];\ny[threadIdx.x] = own[0]; return;")
+    assert (y[0, 0] > 2**30, y[0, 1] < -(2**30)) == (True, True)
+
+
+def test_an_asynchronous_copy_arrives_when_its_group_is_waited_for(run):
+    assert torch.equal(run(STAGING, COPY + "tl::cp_async_commit(); tl::cp_async_wait<1>();"), run(BARRIER, r"\g<0>"))
+    assert run(STAGING, COPY + "tl::cp_async_wait<1>();").isnan().all()
+    with pytest.raises(SimulatorFault, match="no barrier between"):
+        run(BARRIER, rf"\g<0> {COPY}")
 
 
 def test_every_second_block_runs_its_threads_backwards(run):

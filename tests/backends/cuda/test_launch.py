@@ -60,6 +60,13 @@ def test_a_users_kernel_runs(sample):
     assert count.item() == 3 * 256
 
 
+def test_a_users_pipeline_and_copies_of_shared_tiles_run(sample):
+    x = torch.randn(150, 128).bfloat16()
+    with ops.simulate("cuda") as record:
+        assert torch.equal(ops.simulate_kernel(sample("pipelined").definition.trace(), "cuda", -1)(x), 2 * x.float())
+    assert "cp_async_gs_conditional" in record.launches[0].source
+
+
 TOOLKIT_CONVERSIONS = """
 #include <cstdio>
 #include <cuda_fp8.h>

@@ -114,6 +114,32 @@ def from_bits(value: Expr) -> Expr:
     return T.reinterpret(value, "float32")
 
 
+def words(registers: Buffer) -> Buffer:
+    """View narrow elements, whose bytes are a multiple of four, as 32-bit words."""
+    return T.view(registers, (math.prod(map(int, registers.shape)) * registers.dtype.bits // 32,), "uint32")
+
+
+def larger_halves(a: Expr, b: Expr) -> Expr:
+    """Return the maxima of two pairs of unsigned 16-bit integers."""
+    return T.call_pure_extern("uint32", "__vmaxu2", a, b)
+
+
+def pick_bytes(low: Expr, high: Expr, picks: Expr) -> Expr:
+    """Return four of the eight bytes of two words. The low three bits of each of four nibbles name them."""
+    return T.call_pure_extern("uint32", "__byte_perm", low, high, picks)
+
+
+def multiply_tiles(sums: Expr, a: Expr, b: Expr) -> Expr:
+    """Add `a @ b.T` on a warp's tensor core, given each operand's first register. All lanes must come here.
+
+    `a` is 16 × 16 and `b` 8 × 16 in bf16, two to a word, and `sums` is 16 × 8 in fp32. With `r, q = divmod(lane, 4)`,
+    word `i` of `a` is pair `q + 4 * (i // 2)` of row `r + 8 * (i % 2)`, word `i` of `b` is pair `q + 4 * i` of row `r`,
+    and sum `i` is column `2 * q + i % 2` of row `r + 8 * (i // 2)`.
+    """
+    registers = (each for operand in (a, b, sums) for each in (operand.buffer.data, *operand.indices))
+    return T.ptx_mma("float32", "m16n8k16", "row", "col", "bf16", "bf16", "fp32", *registers, T.bool(False))
+
+
 def move(target: Expr, source: Expr, count: int) -> None:
     """Copy and convert `count` neighbours, from the elements given, by the widest aligned accesses."""
     _move(target.buffer, list(target.indices), source.buffer, list(source.indices), count)

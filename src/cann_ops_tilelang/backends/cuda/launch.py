@@ -104,5 +104,5 @@ def shared_memory_limit(device: torch.device) -> int:
 def simulate_kernel(prim_func: Any, out_idx: int | Sequence[int] | None = None) -> Callable[..., Any]:
     """Return a callable that runs a kernel written in `tilelang.language` on CPU tensors, in the simulator."""
     name, key = str(prim_func.attrs["global_symbol"]), {"script": prim_func.script(show_meta=True)}
-    synchronous = {"tl.disable_warp_specialized": True, "tl.enable_async_copy": False}  # the model has no other copies
-    return Program(lowering.fetch(name, key, lambda: prim_func, synchronous)).as_function(prim_func, out_idx)
+    without_tma = {"tl.disable_warp_specialized": True, "tl.disable_tma_lower": True}  # which is not modelled
+    return Program(lowering.fetch(name, key, lambda: prim_func, without_tma)).as_function(prim_func, out_idx)

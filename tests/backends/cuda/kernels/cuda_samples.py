@@ -91,3 +91,39 @@ def conversions():
             C.move(bf16[i, 0], x[i, 0], 4)
 
     return conversions
+
+
+def pipelined():
+    """Twice each tile, through stages of shared memory. The last tile is ragged."""
+
+    @T.prim_func
+    def pipelined(x: T.Tensor((150, 128), "bfloat16"), y: T.Tensor((150, 128), "float32")):
+        with T.Kernel(2, threads=128) as half:
+            staged, doubled = T.alloc_shared((32, 64), "bfloat16"), T.alloc_shared((32, 64), "float32")
+            for tile in T.Pipelined(5, num_stages=3):
+                T.copy(x[tile * 32, half * 64], staged)
+                for i, j in T.Parallel(32, 64):
+                    doubled[i, j] = staged[i, j] * 2
+                T.copy(doubled, y[tile * 32, half * 64])
+
+    return pipelined
+
+
+def tile_product():
+    """One product on a tensor core, with its operands placed as `C.multiply_tiles` says."""
+
+    @T.prim_func
+    def tile_product(a: T.Tensor((16, 8), "int32"), b: T.Tensor((8, 8), "int32"), total: T.Tensor((16, 8), "float32")):
+        with T.Kernel(1, threads=C.WARP):
+            r, q = C.thread() // 4, C.thread() % 4
+            left, right, sums = T.alloc_local((4,), "uint32"), T.alloc_local((2,), "uint32"), C.floats(4)
+            for i in T.unroll(4):
+                left[i] = C.bits(a[r + 8 * (i % 2), q + 4 * (i // 2)])
+                sums[i] = total[r + 8 * (i // 2), 2 * q + i % 2]
+            for i in T.unroll(2):
+                right[i] = C.bits(b[r, q + 4 * i])
+            C.multiply_tiles(sums[0], left[0], right[0])
+            for i in T.unroll(4):
+                total[r + 8 * (i // 2), 2 * q + i % 2] = sums[i]
+
+    return tile_product

@@ -44,6 +44,8 @@ def instrument(source: str) -> str:
             if is_shared:
                 memory = "dynamic_shared()" if is_dynamic else f"static_shared({number}, {length} * sizeof({element}))"
                 line = f"{element}* {name} = ({element}*)cuda_sim::{memory};"
+            else:
+                line += f" cuda_sim::poison({name});"
         elif is_inside and statement:
             if pointer := _POINTER.match(statement):
                 names.add(pointer[1])

@@ -29,6 +29,7 @@ void run_blocks(simulator::TaskGroup& threads) {
     blockIdx = {uint(block_number % grid[0]), uint(plane % grid[1]), uint(plane / grid[1])};
     clock.block_start = clock.barrier = ++clock.now;
     poison_shared_memory();
+    forget_copies();
     run_threads(threads, block_number % 2, [] { request->entry(request->arguments); });
   }
 }

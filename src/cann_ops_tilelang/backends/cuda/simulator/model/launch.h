@@ -27,6 +27,9 @@ struct Clock {
 
 extern Clock clock;
 
+// copies.cc
+void forget_copies();
+
 // memory.cc
 void place_memory(const simulator::Request& request);
 void poison_shared_memory();

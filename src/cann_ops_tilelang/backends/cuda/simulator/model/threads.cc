@@ -1,4 +1,5 @@
 // The threads of a block. Each runs until it ends or has to wait for others.
+#include <bit>
 #include <tuple>
 
 #include "launch.h"
@@ -19,8 +20,15 @@ struct Lane {
   int source;
 };
 
+// A lane's part in a product of tiles.
+struct Operands {
+  uint a[4], b[2];
+  float sums[4];
+};
+
 Barrier barriers[kBarriers];
 Lane lanes[kMostThreads];
+Operands operands[kMostThreads];
 uint waiting_lanes[kMostThreads / kWarp];
 uint64_t exchanged_words[kMostThreads];
 
@@ -62,6 +70,13 @@ bool meet_in_warp(uint mask, uint64_t bits, int source) {
   return true;
 }
 
+// Element `k` of a row of a tile, whose pairs go round four lanes and then on to their next words.
+template <int kWords>
+double element(const Operands* quad, uint (Operands::*words)[kWords], int first, int k) {
+  const uint pair = (quad[k / 2 % 4].*words)[first + k / 8 * kWords / 2];
+  return std::bit_cast<float>(pair >> k % 2 * 16 << 16);
+}
+
 }  // namespace
 
 void run_threads(simulator::TaskGroup& group, bool backwards, const std::function<void()>& body) {
@@ -97,6 +112,24 @@ void barrier(int number, int count) {
 uint64_t shuffle(uint mask, uint64_t bits, int source) {
   meet_in_warp(mask, bits, source);
   return lanes[running].received;
+}
+
+// Each sum is rounded once, to nearest. The hardware truncates, so its last bits may differ.
+void multiply_tiles(float* sums, const uint* a, const uint* b) {
+  Operands &own = operands[running], *warp = &own - lane();
+  if (thread_count - (running - lane()) < kWarp) fail("undefined", "", "a product of tiles needs a whole warp");
+  own = {{a[0], a[1], a[2], a[3]}, {b[0], b[1]}, {sums[0], sums[1], sums[2], sums[3]}};
+  if (meet_in_warp(~0u, 0, lane())) {
+    for (int lane = 0; lane < kWarp; ++lane) {
+      for (int i = 0; i < 4; ++i) {
+        const Operands *left = warp + lane / 4 * 4, *right = warp + (lane % 4 * 2 + i % 2) * 4;
+        double sum = warp[lane].sums[i];
+        for (int k = 0; k < 16; ++k) sum += element(left, &Operands::a, i / 2, k) * element(right, &Operands::b, 0, k);
+        warp[lane].sums[i] = sum;
+      }
+    }
+  }
+  std::copy_n(own.sums, 4, sums);
 }
 
 void sync_warp(uint mask) {

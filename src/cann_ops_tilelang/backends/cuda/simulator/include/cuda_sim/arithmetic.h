@@ -15,15 +15,35 @@ float copysignf(float, float), fmaxf(float, float), fminf(float, float), powf(fl
 
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 
-// Of a NaN and a number, both give the number.
+namespace cuda_sim {
+
+// Whether this is the NaN with which unwritten memory starts.
+template <typename T>
+bool is_poison(T value) {
+  constexpr uint64_t kOnes = ~uint64_t(0);
+  return value != value && !__builtin_memcmp(&value, &kOnes, sizeof value);
+}
+
+}  // namespace cuda_sim
+
+// Of a NaN and a number, both give the number. But poison wins, so that a maximum that was never started is wrong.
 template <typename T, typename U>
 auto max(T a, U b) {
-  return a != a || b > a ? b : a;
+  return cuda_sim::is_poison(b) || (a != a ? !cuda_sim::is_poison(a) : b > a) ? b : a;
 }
 
 template <typename T, typename U>
 auto min(T a, U b) {
-  return a != a || b < a ? b : a;
+  return cuda_sim::is_poison(b) || (a != a ? !cuda_sim::is_poison(a) : b < a) ? b : a;
+}
+
+inline uint __vmaxu2(uint a, uint b) { return max(a >> 16, b >> 16) << 16 | max(a & 0xffff, b & 0xffff); }
+
+inline uint __byte_perm(uint low, uint high, uint picks) {
+  const uint64_t bytes = uint64_t(high) << 32 | low;
+  uint picked = 0;
+  for (int i = 0; i < 4; ++i) picked |= uint(bytes >> 8 * (picks >> 4 * i & 7) & 0xff) << 8 * i;
+  return picked;
 }
 
 namespace tl {

@@ -1,4 +1,4 @@
-// What threads do together: barriers, shuffles, TileLang's reductions, and atomics.
+// What threads do together: barriers, shuffles, one product of tiles, TileLang's reductions, and atomics.
 #pragma once
 
 #include "cuda_sim/types.h"
@@ -13,6 +13,9 @@ uint64_t shuffle(uint mask, uint64_t bits, int source);
 
 // Waits for the lanes in `mask`, and orders their memory accesses.
 void sync_warp(uint mask);
+
+// Waits for the whole warp, and adds this lane's part of mma.m16n8k16, on bf16, to its four `sums`.
+void multiply_tiles(float* sums, const uint* a, const uint* b);
 
 // A word for each thread of the block, through which a reduction passes values from warp to warp.
 uint64_t& exchanged(int thread);
@@ -64,6 +67,14 @@ void AtomicAdd(T* address, U value, int memory_order = 0) {
 }
 
 namespace tl {
+
+enum class DataType { kBFloat16, kFloat32 };
+
+template <DataType kA, DataType kB, DataType kSums, int kM, int kN, int kK, bool kTransposeA, bool kTransposeB>
+  requires(kA == DataType::kBFloat16 && kB == kA && kM == 16 && kN == 8 && kK == 16 && !kTransposeA && kTransposeB)
+void mma_sync(float* sums, const uint* a, const uint* b) {
+  cuda_sim::multiply_tiles(sums, a, b);
+}
 
 template <int kNumber, int kCount>
 void __sync_thread_partial() {

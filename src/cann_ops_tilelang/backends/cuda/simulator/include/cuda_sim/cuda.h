@@ -3,5 +3,6 @@
 
 #include "cuda_sim/arithmetic.h"
 #include "cuda_sim/cooperation.h"
+#include "cuda_sim/copies.h"
 
 #define asm static_assert(false, "inline PTX is not modelled");

@@ -49,6 +49,15 @@ inline constexpr bool kIsArray = false;
 template <typename T, size_t kLength>
 inline constexpr bool kIsArray<T[kLength]> = true;
 
+// A thread's array starts with values that spoil a result: NaN, or integers that are huge and negative by turns.
+template <typename T, size_t kLength>
+void poison(T (&array)[kLength]) {
+  __builtin_memset(array, 0xff, sizeof array);
+  if constexpr (requires(T value) { value << 1; }) {
+    for (size_t i = 0; i < kLength; ++i) __builtin_memset(array + i, (threadIdx.x + i) % 2 ? 0x81 : 0x7e, sizeof(T));
+  }
+}
+
 // An array is a thread's own, and has only its bounds checked.
 template <typename Base, typename T>
 T& read(const char* name, Base& base, T& element) {
