@@ -3,11 +3,14 @@
 import ast
 import functools
 import importlib.util
+import inspect
+import sys
 from pathlib import Path
 
 import pytest
 
 import cann_ops_tilelang
+from cann_ops_tilelang.backends import sources
 from cann_ops_tilelang.evaluation import cases
 
 PACKAGE = Path(cann_ops_tilelang.__file__).parent
@@ -41,13 +44,26 @@ def imports_in(source, module):
 
 def points_up_or_across(module, imported):
     """A name that is in no layer comes from the package's own `__init__`, which is above all."""
+    if module[0] in cases.families() and module[1] == "cases":  # they are the tools', and use their types
+        return imported[0] not in (module[0], "evaluation") and DEPTHS.get(imported[0], 0) <= DEPTHS[module[0]]
+    if imported[0] in cases.families() and imported[1:2] == ("cases",):
+        return module[0] != "evaluation"
     return imported[0] != module[0] and DEPTHS.get(imported[0], 0) <= DEPTHS[module[0]]
 
 
 def mixes_backends(module, imported):
     own, other = BACKENDS.intersection(module), BACKENDS.intersection(imported)
-    is_contract = module[0] in cases.families() and not own
-    return bool(other - own) and (bool(own) or is_contract)
+    return bool(own and other - own)
+
+
+def contract_knows_hardware(module, imported):
+    """A contract names its family's launchers, and nothing of a back end itself."""
+    is_contract = module[0] in cases.families() and BACKENDS.isdisjoint(module) and module[1] != "cases"
+    return is_contract and imported[0] != module[0] and not BACKENDS.isdisjoint(imported)
+
+
+def takes_everything(module, imported):
+    return imported[-1] == "*"
 
 
 @functools.cache
@@ -60,7 +76,7 @@ def all_imports():
     ]
 
 
-@pytest.mark.parametrize("is_wrong", [points_up_or_across, mixes_backends])
+@pytest.mark.parametrize("is_wrong", [points_up_or_across, mixes_backends, contract_knows_hardware, takes_everything])
 def test_no_import(is_wrong):
     assert len(all_imports()) > 500
     assert [place for place, module, imported in all_imports() if is_wrong(module, imported)] == []
@@ -74,7 +90,10 @@ def test_no_import(is_wrong):
         ("cli.info", "from cann_ops_tilelang import simulate", points_up_or_across),
         ("cli.info", "import cann_ops_tilelang as ops", points_up_or_across),
         ("mhc.post", "from ..quant import layout", points_up_or_across),
-        ("mhc.post", "from cann_ops_tilelang.backends import cpu", mixes_backends),
+        ("mhc.post", "from cann_ops_tilelang.backends import cpu", contract_knows_hardware),
+        ("mhc.post", "from cann_ops_tilelang.mhc import cases", points_up_or_across),
+        ("mhc.cases", "from cann_ops_tilelang.quant import reference", points_up_or_across),
+        ("nn.engram", "from cann_ops_tilelang.engram import *", takes_everything),
         ("mhc.cuda.head", "import cann_ops_tilelang.mhc.cpu.head", mixes_backends),
     ],
 )
@@ -82,3 +101,19 @@ def test_each_way_to_write_a_wrong_import_is_seen(module, source, is_wrong):
     parts = tuple(module.split("."))
     ((_, imported),) = imports_in(source, parts)
     assert is_wrong(parts, imported)
+
+
+def test_no_kernel_depends_on_a_contract():
+    """So an edit to a contract builds nothing again."""
+    contracts = {Path(inspect.getfile(operator.function)) for operator in cases.operators()}
+    kernels = [name for name in list(sys.modules) if BACKENDS.intersection(name.split(".")[2:3])]
+    kernels = [name for name in kernels if name.startswith(f"{PACKAGE.name}.")]
+    assert len(kernels) > 50
+    assert {name for name in kernels if contracts & sources.files_of(name)} == set()
+
+
+def test_the_package_has_all_its_names_and_leaves_tilelang_alone(python):
+    code = (
+        "import sys, cann_ops_tilelang as ops; ops.nn.reference.mhc_pre; print({'tilelang', 'tvm'} & set(sys.modules))"
+    )
+    assert python("-c", code).stdout == "set()\n"

@@ -1,14 +1,106 @@
 """TileLang operators for DeepSeek-style models: the Engram gate, hyper-connections and quantization."""
 
+# The rest is written by scripts/generate_exports.py.
+
 from cann_ops_tilelang import checkpoint, config, engram, mhc, nn, quant
 from cann_ops_tilelang.backends.cpu.memory import release_memory
 from cann_ops_tilelang.backends.simulation import simulate
-from cann_ops_tilelang.engram import *  # noqa: F403
-from cann_ops_tilelang.mhc import *  # noqa: F403
-from cann_ops_tilelang.quant import *  # noqa: F403
+from cann_ops_tilelang.engram import (
+    engram_fused_weight,
+    engram_gate_bwd,
+    engram_gate_fwd,
+    engram_grad_w_reduce,
+    engram_hash,
+)
+from cann_ops_tilelang.mhc import (
+    expand_to_mhc_backward,
+    expand_to_mhc_forward,
+    mhc_fn_normw_merge_backward,
+    mhc_fn_normw_merge_forward,
+    mhc_gemm_with_sqrsum_backward,
+    mhc_gemm_with_sqrsum_forward,
+    mhc_head_compute_mix_backward,
+    mhc_head_compute_mix_forward,
+    mhc_multilayer_recompute,
+    mhc_post_backward,
+    mhc_post_forward,
+    mhc_pre_apply_mix_backward,
+    mhc_pre_apply_mix_forward,
+    mhc_pre_big_fuse,
+    mhc_pre_split_mixes_backward,
+    mhc_pre_split_mixes_forward,
+    mhc_reduce_partials_and_rmsnorm_backward,
+    mhc_reduce_partials_and_rmsnorm_forward,
+    mhc_sinkhorn_backward,
+    mhc_sinkhorn_forward,
+)
+from cann_ops_tilelang.quant import (
+    QuantTensor,
+    cast_back,
+    dynamic_mx_dequant,
+    dynamic_mx_quant,
+    per_block_cast,
+    per_block_cast_lossless,
+    per_block_cast_with_precomputed_sf,
+    per_block_cast_with_sf_only,
+    per_channel_cast,
+    per_token_cast,
+    per_token_cast_and_cast_back,
+    per_token_cast_back,
+    per_token_cast_with_precomputed_sf,
+    per_token_cast_with_sf_only,
+    unpack_from_e2m1fn_x2,
+)
 from cann_ops_tilelang.runtime.user_kernels import simulate_kernel
 
-__all__ = ["checkpoint", "config", "nn", "release_memory", "simulate", "simulate_kernel"]
-__all__ += engram.__all__
-__all__ += mhc.__all__
-__all__ += quant.__all__
+__all__ = [
+    "QuantTensor",
+    "cast_back",
+    "checkpoint",
+    "config",
+    "dynamic_mx_dequant",
+    "dynamic_mx_quant",
+    "engram",
+    "engram_fused_weight",
+    "engram_gate_bwd",
+    "engram_gate_fwd",
+    "engram_grad_w_reduce",
+    "engram_hash",
+    "expand_to_mhc_backward",
+    "expand_to_mhc_forward",
+    "mhc",
+    "mhc_fn_normw_merge_backward",
+    "mhc_fn_normw_merge_forward",
+    "mhc_gemm_with_sqrsum_backward",
+    "mhc_gemm_with_sqrsum_forward",
+    "mhc_head_compute_mix_backward",
+    "mhc_head_compute_mix_forward",
+    "mhc_multilayer_recompute",
+    "mhc_post_backward",
+    "mhc_post_forward",
+    "mhc_pre_apply_mix_backward",
+    "mhc_pre_apply_mix_forward",
+    "mhc_pre_big_fuse",
+    "mhc_pre_split_mixes_backward",
+    "mhc_pre_split_mixes_forward",
+    "mhc_reduce_partials_and_rmsnorm_backward",
+    "mhc_reduce_partials_and_rmsnorm_forward",
+    "mhc_sinkhorn_backward",
+    "mhc_sinkhorn_forward",
+    "nn",
+    "per_block_cast",
+    "per_block_cast_lossless",
+    "per_block_cast_with_precomputed_sf",
+    "per_block_cast_with_sf_only",
+    "per_channel_cast",
+    "per_token_cast",
+    "per_token_cast_and_cast_back",
+    "per_token_cast_back",
+    "per_token_cast_with_precomputed_sf",
+    "per_token_cast_with_sf_only",
+    "quant",
+    "release_memory",
+    "simulate",
+    "simulate_kernel",
+    "unpack_from_e2m1fn_x2",
+]

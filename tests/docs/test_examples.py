@@ -147,16 +147,24 @@ def test_commands_name_files_tasks_and_options_that_exist():
 
 
 @pytest.mark.level(1)
-def test_the_tutorial_adds_an_operator(tmp_path, python):
-    package = shutil.copytree(Path(cann_ops_tilelang.__file__).parent, tmp_path / "cann_ops_tilelang")
-    for code, paragraph in blocks(TUTORIAL, "python"):
-        with (package / re.findall(r"(?:a\snew|end\sof)\s`(\S+\.py)`", paragraph)[-1]).open("a") as file:
+def test_the_tutorial_adds_an_operator_in_six_files(tmp_path, python):
+    pytest.importorskip("griffe")
+    package = shutil.copytree(Path(cann_ops_tilelang.__file__).parent, tmp_path / "src/cann_ops_tilelang")
+    for name in ("docs", "scripts", "tests"):
+        shutil.copytree(ROOT / name, tmp_path / name)
+    for name in ("README.md", "CONTRIBUTING.md", "pyproject.toml"):
+        shutil.copy(ROOT / name, tmp_path)
+    edits = {
+        re.findall(r"(?:a\snew|end\sof)\s`(\S+\.py)`", text)[-1]: code for code, text in blocks(TUTORIAL, "python")
+    }
+    assert len(edits) == 6
+    for name, code in edits.items():
+        with (package / name).open("a") as file:
             file.write(f"\n\n{code}")
-    with (package / "mhc/__init__.py").open("a") as file:
-        file.write('from cann_ops_tilelang.mhc.stream_mean import mhc_stream_mean\n__all__ += ["mhc_stream_mean"]\n')
     for _, (program, *arguments), _ in commands(TUTORIAL):
-        if program in COMMAND_LINE:
-            result = python(
-                "-m", "cann_ops_tilelang", *arguments, *["--quick"] * (arguments[0] == "bench"), cwd=tmp_path
-            )
-            assert result.returncode == 0, result.stdout + result.stderr
+        module = ["-m", "cann_ops_tilelang"] if program in COMMAND_LINE else ["-m", "pytest"] * (program in PYTEST)
+        options = ["--quick"] if arguments[0] == "bench" else ["--backend", "cpu"] * (program in PYTEST)
+        result = python(*module, *arguments, *options, cwd=tmp_path, PYTHONPATH=str(package.parent))
+        assert result.returncode == 0, result.stdout + result.stderr
+    assert "### `square_backward`" in (tmp_path / "docs/reference.md").read_text()
+    assert '"square_forward",' in (package / "__init__.py").read_text()

@@ -14,23 +14,28 @@ import pytest
 
 import cann_ops_tilelang as ops
 from cann_ops_tilelang.evaluation import cases
-from cann_ops_tilelang.evaluation.case import on_cpu
 
 from .pages import PAGES, ROOT, table, tokens
 
-generator = runpy.run_path(str(ROOT / "scripts/generate_docs.py"))
+
+def script(name):
+    for tool in ("griffe", "ruff"):
+        pytest.importorskip(tool)
+    return runpy.run_path(str(ROOT / "scripts" / name))
 
 
-def test_the_generated_parts_are_current():
-    stale = [path.name for path, text in generator["pages"]().items() if path.read_text(encoding="utf-8") != text]
-    assert not stale, "run scripts/generate_docs.py"
+@pytest.mark.parametrize(("name", "function"), [("generate_docs.py", "pages"), ("generate_exports.py", "files")])
+def test_the_generated_parts_are_current(name, function):
+    stale = [str(path) for path, text in script(name)[function]().items() if path.read_text(encoding="utf-8") != text]
+    assert not stale, f"run scripts/{name}"
 
 
-def test_the_table_claims_no_accelerator_without_a_case(monkeypatch):
-    name = "mhc_post_backward"
-    monkeypatch.setitem(cases.OPERATORS, name, dataclasses.replace(cases.OPERATORS[name], checks=[on_cpu(tokens=1)]))
-    (row,) = (line for line in generator["support_table"]().splitlines() if "no kernel" in line)
-    assert (row.startswith(f"| [`{name}`]"), row.count("no kernel")) == (True, 2)
+def test_the_table_claims_no_kernel_that_is_not_declared(monkeypatch):
+    name = "engram_hash"
+    monkeypatch.setitem(cases.OPERATORS, name, dataclasses.replace(cases.OPERATORS[name], backends=["cpu", "cuda"]))
+    (row,) = (line for line in script("generate_docs.py")["family_table"]().splitlines() if "of them" in line)
+    assert row.startswith("| [Engram]")
+    assert "| ran on hardware | 4 of them, simulator only |" in row
 
 
 def anchors(page):

@@ -115,6 +115,9 @@ def test_tables_built_on_the_meta_device_can_be_initialised():
     [
         (lambda: nn.NgramEmbedding(17, 100), ValueError, "multiple of the 16 tables"),
         (lambda: nn.NgramEmbedding(16, 100, max_ngram=1), ValueError, "max_ngram must be 2 or more"),
+        (lambda: nn.NgramEmbedding(2**30, 100, heads=2**29), NotImplementedError, "heads of at most 1024"),
+        (lambda: nn.NgramEmbedding(2**30, 100, max_ngram=2**20 + 1), NotImplementedError, "max_ngram of at most 64"),
+        (lambda: nn.NgramEmbedding(2**16, 2**31 - 1, heads=1024, max_ngram=33), ValueError, "only 31 bits"),
         (lambda: nn.NgramEmbedding(16, 2**28, device="meta"), ValueError, "only 31 bits"),
         (lambda: nn.NgramEmbedding(16, 100)(torch.ones(3)), TypeError, "input_ids must"),
         (lambda: nn.NgramEmbedding(16, 9)(torch.ones(2, 3).int(), torch.ones(3, 2).int()), ValueError, "context must"),

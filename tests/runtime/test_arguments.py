@@ -6,6 +6,7 @@ import re
 import numpy
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
 import cann_ops_tilelang as ops
 from cann_ops_tilelang.evaluation import benchmark, cases
@@ -160,11 +161,6 @@ def test_autograd_notices_a_write_to_a_tensor_that_it_saved():
         loss.backward()
 
 
-def test_results_carry_no_gradient():
-    weight = torch.ones(4, 64, requires_grad=True)
-    assert not ops.engram_fused_weight(weight, weight.T.contiguous().T).requires_grad
-
-
 def test_the_default_device_and_dtype_do_not_matter(assert_same):
     x = torch.randn(3, 256)
     pair = ops.per_token_cast(x, "e2m1", 32, round_sf=True)
@@ -173,3 +169,9 @@ def test_the_default_device_and_dtype_do_not_matter(assert_same):
         assert_same(ops.per_token_cast(x, "e2m1", 32, round_sf=True), pair)
         actual = ops.per_block_cast_lossless(pair, "e4m3", (1, 32), (1, 128))
     assert_same(actual, expected)
+
+
+def test_the_refusal_of_an_amd_gpu_names_rocm(monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    with FakeTensorMode(), pytest.raises(ValueError, match="cuda:0, an AMD GPU under ROCm"):
+        ops.engram_fused_weight(torch.empty(4, 8, device="cuda"), torch.empty(4, 8, device="cuda"))

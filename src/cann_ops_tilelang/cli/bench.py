@@ -102,7 +102,7 @@ def bench(
             chart.check_can_draw(plot)
         machine = info.describe(backend.value)
         for case in common.in_progress(selected, lambda case: case.id, log=True):
-            may_refuse = backend != common.Backend.CPU and (weights is not None or not case.variant.portable)
+            may_refuse = case.is_refused_on(targets.backend_of(backend.value))
             verdict.add(case.id, partial(measure, case, device), may_refuse)
 
     means = benchmark.geometric_means(timings)

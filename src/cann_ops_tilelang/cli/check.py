@@ -15,11 +15,11 @@ def check(
 ) -> None:
     """Run the case list against the references.
 
-    A case that lies beyond an accelerator's documented limits, and that it refuses, is skipped.
+    A case that lies beyond a back end's documented limits, and that it refuses, is skipped.
     """
     verdict = common.Verdict()
     with common.clear_errors(), targets.running_on(backend.value) as device:
         for case in common.in_progress(cases.checks(operators or (), dtype and dtype.value, matching), lambda c: c.id):
-            may_refuse = backend != common.Backend.CPU and not case.variant.portable
-            verdict.add(case.id, partial(checking.case_faults, case, device, seed), may_refuse)
+            may_refuse = case.is_refused_on(targets.backend_of(backend.value))
+            verdict.add(case.id, partial(checking.result_faults, case, device, seed), may_refuse)
     verdict.conclude()

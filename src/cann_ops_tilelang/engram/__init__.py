@@ -1,5 +1,7 @@
 """Engram: the hash that looks n-grams up, and the gate that adds their value to each residual stream."""
 
+# The rest is written by scripts/generate_exports.py.
+
 from cann_ops_tilelang.engram.engram_fused_weight import engram_fused_weight
 from cann_ops_tilelang.engram.engram_gate import engram_gate_bwd, engram_gate_fwd
 from cann_ops_tilelang.engram.engram_grad_w_reduce import engram_grad_w_reduce

@@ -1,6 +1,7 @@
 """Running a case against its reference."""
 
 import dataclasses
+from contextlib import suppress
 
 import torch
 from torch import Tensor
@@ -25,17 +26,20 @@ def expected_outputs(operator: Operator, arguments: Arguments) -> dict[str, Tens
 
 
 def case_faults(case: Case, device: torch.device, seed: int = 0) -> list[str]:
-    """Return all that the operator got wrong in one case. A refusal is right only where the case list declares it."""
-    operator, layout, arguments = case.operator, case.variant.layout, case.arguments(seed)
-    backend = choose_backend(torch.empty(0, device=device), needs_cores=False)[0]
-    if case.is_refused_on(backend):
-        try:
-            _call(operator, arguments, device, layout, Fences())
-        except NotImplementedError:
-            return []
+    """Return all that the operator got wrong in one case. It must refuse exactly what the case list declares."""
+    if not case.is_refused_on(_backend_of(device)):
+        return result_faults(case, device, seed)
+    with suppress(NotImplementedError):
+        _call(case.operator, case.arguments(seed), device, case.variant.layout, Fences())
         return ["the call is beyond a declared limit, but was not refused"]
+    return []
+
+
+def result_faults(case: Case, device: torch.device, seed: int = 0) -> list[str]:
+    """Return what is wrong with a case's results: on the CPU also when the call is replayed, on this and other data."""
+    operator, layout, arguments = case.operator, case.variant.layout, case.arguments(seed)
     found = faults(operator, arguments, device, layout)
-    if found or backend != "cpu":
+    if found or _backend_of(device) != "cpu":
         return found
     # The CPU records this second call, and replays it from the third on.
     _call(operator, arguments, device, layout, Fences())
@@ -43,6 +47,10 @@ def case_faults(case: Case, device: torch.device, seed: int = 0) -> list[str]:
         fault for each in (case.arguments(seed + 1), arguments) for fault in faults(operator, each, device, layout)
     )
     return [f"when the call is repeated, {fault}" for fault in repeated]
+
+
+def _backend_of(device: torch.device) -> str:
+    return choose_backend(torch.empty(0, device=device), needs_cores=False)[0]
 
 
 def _call(

@@ -49,9 +49,14 @@ def running_on(target: str) -> Iterator[torch.device]:
         yield torch.device("cpu")
 
 
+def backend_of(target: str) -> str:
+    """Return the back end whose kernels a target runs."""
+    return target.removesuffix("-sim")
+
+
 def simulator_of(target: str) -> str | None:
     """Return the back end that a target simulates, or `None` if it is hardware."""
-    return target.removesuffix("-sim") if target.endswith("-sim") else None
+    return backend_of(target) if target.endswith("-sim") else None
 
 
 def processor_name() -> str:

@@ -1,9 +1,34 @@
 """Trainable layers, and the differentiable functions that they are made of."""
 
-from cann_ops_tilelang.nn import functional
+from cann_ops_tilelang.nn import functional, reference
 from cann_ops_tilelang.nn.engram import EngramGate, NgramEmbedding
-from cann_ops_tilelang.nn.functional import *  # noqa: F403
+from cann_ops_tilelang.nn.functional import (
+    engram_gate,
+    fake_quantize,
+    mhc_apply_mix,
+    mhc_expand,
+    mhc_head,
+    mhc_mixes,
+    mhc_post,
+    mhc_pre,
+    sinkhorn,
+)
 from cann_ops_tilelang.nn.hyper_connection import HyperConnection, HyperHead
 
-__all__ = ["EngramGate", "HyperConnection", "HyperHead", "NgramEmbedding", "functional"]
-__all__ += functional.__all__
+__all__ = [
+    "EngramGate",
+    "HyperConnection",
+    "HyperHead",
+    "NgramEmbedding",
+    "engram_gate",
+    "fake_quantize",
+    "functional",
+    "mhc_apply_mix",
+    "mhc_expand",
+    "mhc_head",
+    "mhc_mixes",
+    "mhc_post",
+    "mhc_pre",
+    "reference",
+    "sinkhorn",
+]

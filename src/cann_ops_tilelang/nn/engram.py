@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from cann_ops_tilelang.engram import engram_hash
+from cann_ops_tilelang.engram.engram_hash import LONGEST, TABLES, engram_hash
 from cann_ops_tilelang.nn import functional
 from cann_ops_tilelang.nn.functional.common import shape_of
 from cann_ops_tilelang.runtime import check
@@ -93,16 +93,21 @@ class NgramEmbedding(nn.Module):
         super().__init__()
         for name, value in {"embedding_dim": embedding_dim, "table_size": table_size, "heads": heads}.items():
             check.count(name, value)
+        check.count("max_ngram", max_ngram)
         if max_ngram < 2:
             raise ValueError(f"max_ngram must be 2 or more, got {max_ngram}")
         tables = (max_ngram - 1) * heads
+        # Before the search for primes, which would take hours for sizes far beyond these.
+        for name, value, most in ("max_ngram", max_ngram, LONGEST.cpu), ("heads", heads, TABLES.cpu):
+            if value > most:
+                raise NotImplementedError(f"NgramEmbedding takes {name} of at most {most}, got {value}")
+        _require_31_bits(table_size, tables * table_size)
         if embedding_dim % tables:
             raise ValueError(f"embedding_dim must be a multiple of the {tables} tables, got {embedding_dim}")
         self.embedding_dim, self.table_size, self.max_ngram, self.heads = embedding_dim, table_size, max_ngram, heads
         self.pad_id, self.seed, self.sparse = pad_id, seed, sparse
         rows = sum(self._sizes())
-        if rows >= 2**31:
-            raise ValueError(f"table_size {table_size} gives {rows} rows in all, and indices have only 31 bits")
+        _require_31_bits(table_size, rows)
         self.weight = nn.Parameter(torch.empty(rows, embedding_dim // tables, device=device, dtype=dtype))
         self.register_buffer("multipliers", torch.empty(1, max_ngram, dtype=torch.int64, device=device))
         self.register_buffer("vocab_sizes", torch.empty(1, max_ngram - 1, heads, dtype=torch.int32, device=device))
@@ -147,6 +152,11 @@ class NgramEmbedding(nn.Module):
 
     def _sizes(self) -> list[int]:
         return list(itertools.islice(_primes(self.table_size), (self.max_ngram - 1) * self.heads))
+
+
+def _require_31_bits(table_size: int, rows: int) -> None:
+    if rows >= 2**31:
+        raise ValueError(f"table_size {table_size} gives {rows} or more rows in all, and indices have only 31 bits")
 
 
 def _primes(start: int) -> Iterator[int]:

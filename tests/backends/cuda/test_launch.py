@@ -146,6 +146,17 @@ def test_with_compilation_off_a_kernel_comes_only_from_tilelangs_cache(sample, g
     assert ([event[0] for event in gpu.events], cached.call_count) == (["compile"], 1)
 
 
+def test_during_a_capture_a_kernel_is_loaded_but_never_built(sample, gpu, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    cached, kernel = mock.Mock(), cuda.Kernel(sample("reverse_packs").definition)
+    monkeypatch.setattr(accelerator, "_cached_by_tilelang", mock.Mock(side_effect=[None, cached]))
+    with pytest.raises(RuntimeError, match=r"reverse_packs\(\) cannot be built while a graph is being captured"):
+        kernel(*(gpu.tensor,) * 3)
+    kernel(*(gpu.tensor,) * 3)
+    assert (gpu.events, cached.call_count) == ([], 1)
+
+
 def test_a_gpu_that_is_too_old_or_too_small_is_named(sample, gpu):
     with pytest.raises(NotImplementedError, match="a block can have 101376"):
         cuda.Kernel(sample("staging", 227 * 256).definition)(gpu.tensor)

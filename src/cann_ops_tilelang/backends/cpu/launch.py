@@ -14,13 +14,12 @@ import torch
 
 from cann_ops_tilelang import config
 from cann_ops_tilelang.backends import cache, compiler, dry_run, locks, sources, toolchain
-from cann_ops_tilelang.backends.cpu import isa, openmp, replay
+from cann_ops_tilelang.backends.cpu import headers, isa, openmp, replay
 from cann_ops_tilelang.backends.cpu.signature import Signature
 from cann_ops_tilelang.backends.definition import Definition
 
 _Parameters = ParamSpec("_Parameters")
 
-_HEADERS = Path(__file__).parent / "include"
 _FLAGS = (
     "-std=c++17",
     "-O3",
@@ -126,9 +125,14 @@ def _fetch(definition: Definition, instructions: isa.InstructionSet) -> Path:
             source, signature = lower(definition, instructions.lanes)
         (folder / "kernel.cc").write_text(source)
         (folder / "signature.json").write_text(json.dumps(signature))
-        cxx.build_library([folder / "kernel.cc"], folder / "kernel.so", [*flags, f"-I{_HEADERS}"])
+        cxx.build_library([folder / "kernel.cc"], folder / "kernel.so", [*flags, *headers.search_flags(cxx, flags)])
 
     # The flags name every extension that the code may use, so processors of one level can share a cache.
     processor = platform.system(), platform.machine(), platform.libc_ver(), isa.supported()[0].name
-    key = {"headers": sources.folder_digest(_HEADERS, "**/*"), "compiler": cxx, "flags": flags, "processor": processor}
+    key = {
+        "headers": sources.folder_digest(headers.FOLDER, "**/*"),
+        "compiler": cxx,
+        "flags": flags,
+        "processor": processor,
+    }
     return cache.fetch(f"cpu-{definition.function}", definition.key() | key, build)

@@ -1,0 +1,33 @@
+"""The dialect's C++ headers. Parsing them takes most of the compiler's time, so a run of builds does it once."""
+
+import collections
+import functools
+import tempfile
+from pathlib import Path
+
+from cann_ops_tilelang.backends.compiler import Compiler
+
+FOLDER = Path(__file__).parent / "include"
+
+_FIRST = Path("tl_templates/cpp/common.h")  # what a generated source includes
+_PLAIN_BUILDS = 2  # precompiling takes as long as it saves two builds
+
+_builds: collections.Counter[tuple[Compiler, tuple[str, ...]]] = collections.Counter()
+
+
+def search_flags(cxx: Compiler, flags: tuple[str, ...]) -> list[str]:
+    """Return the flags by which a kernel that is built with `flags` finds the headers. Its code is the same anyhow."""
+    _builds[cxx, flags] += 1
+    # GCC takes a precompiled header from the first folder if it is there and fits, and else goes on to the source.
+    folders = [_precompiled(cxx, flags).name, FOLDER] if _builds[cxx, flags] > _PLAIN_BUILDS else [FOLDER]
+    return [f"-I{folder}" for folder in folders]
+
+
+@functools.cache
+def _precompiled(cxx: Compiler, flags: tuple[str, ...]) -> tempfile.TemporaryDirectory[str]:
+    """It is 40 MB, and so lasts as long as the process and stays out of the kernel cache."""
+    folder = tempfile.TemporaryDirectory(prefix="ops-tilelang-", ignore_cleanup_errors=True)
+    target = Path(folder.name, f"{_FIRST}.gch")
+    target.parent.mkdir(parents=True)
+    cxx.build_library([FOLDER / _FIRST], target, [*flags, f"-I{FOLDER}", "-x", "c++-header"])
+    return folder
