@@ -123,6 +123,6 @@ def test_the_projection_takes_any_shape(tokens, width, direction):
     assert checking.faults(operator, operator.arguments(tokens, width), CPU) == []
 
 
-def test_the_mixes_refuse_more_streams_than_a_stack_holds():
-    with pytest.raises(NotImplementedError, match="at most 64 on the CPU, got 65"):
+def test_the_mixes_refuse_more_than_64_streams():
+    with pytest.raises(NotImplementedError, match=r"on the CPU .* at most 64, got 65"):
         ops.mhc_sinkhorn_forward(torch.zeros(1, 65, 65), torch.zeros(1, 65, 65), 1, 0)

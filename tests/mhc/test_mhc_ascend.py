@@ -82,7 +82,7 @@ KERNELS = [
     *(("expand", "expand_forward", dtype) for dtype in (BF16, FP32)),
     *(("expand", "expand_backward", BF16, streams) for streams in (1, 2, 4, 8, 32)),
     *(("expand", "expand_backward", FP32, streams) for streams in (4, 32)),
-    *(("head", f"head_mix_{way}", streams) for way in ("forward", "backward") for streams in (1, 3, 4, 32)),
+    *(("head_compute_mix", f"head_mix_{way}", streams) for way in ("forward", "backward") for streams in (1, 3, 4, 32)),
 ]
 
 

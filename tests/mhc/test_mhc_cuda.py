@@ -38,5 +38,5 @@ def test_the_head_takes_more_partials_than_there_are_sms(device):
 
 @pytest.mark.parametrize("name", ["mhc_post_forward", "mhc_pre_big_fuse", "mhc_multilayer_recompute"])
 def test_too_many_streams_are_refused(name):
-    with ops.simulate("cuda"), pytest.raises(NotImplementedError, match=f"{name} takes .* at most 16 on CUDA, got 17"):
+    with ops.simulate("cuda"), pytest.raises(NotImplementedError, match=f"{name} on CUDA .* at most 16, got 17"):
         cases.OPERATORS[name].function(**arguments_for(name, tokens=1, hidden=8, streams=17))

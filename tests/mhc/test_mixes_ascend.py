@@ -40,9 +40,9 @@ def run(name, arguments, cores=checks.ALL_CORES):
     ("name", "parameters", "message"),
     [
         *((name, {"streams": 9}, "at most 8, got 9") for name in WITH_STREAMS),
-        *((name, {"logits": 6145}, "at most 6144 logits for each token, got 6145") for name in (NORM, NORM_BACKWARD)),
-        (SINKHORN_BACKWARD, {"repeat": 190}, "at most 189 rounds with 4 streams, got 190"),
-        (SINKHORN_BACKWARD, {"repeat": 101, "streams": 8}, "at most 100 rounds with 8 streams, got 101"),
+        *((name, {"logits": 6145}, "logit count of at most 6144, got 6145") for name in (NORM, NORM_BACKWARD)),
+        (SINKHORN_BACKWARD, {"repeat": 190}, "at most 189 for the gradient with 4 streams, got 190"),
+        (SINKHORN_BACKWARD, {"repeat": 101, "streams": 8}, "at most 100 for the gradient with 8 streams, got 101"),
     ],
 )
 def test_what_is_beyond_a_limit_is_refused_before_anything_is_written(name, parameters, message):
@@ -138,11 +138,11 @@ KERNELS = [
             ("split_gradient", "split_backward"),
             ("sinkhorn", "sinkhorn_forward"),
             ("sinkhorn", "sinkhorn_backward"),
-            ("fused", "big_fuse", BF16),
+            ("pre_big_fuse", "big_fuse", BF16),
         ]
         for streams in (1, 2, 3, 4, 8)
     ),
-    *(("fused", "big_fuse", FP32, streams) for streams in (4, 8)),
+    *(("pre_big_fuse", "big_fuse", FP32, streams) for streams in (4, 8)),
 ]
 
 

@@ -20,11 +20,11 @@ BF16, FP32 = torch.bfloat16, torch.float32
 
 # The module, the kernel and the most streams.
 KERNELS = {
-    APPLY: ("apply", "apply_forward", 32),
-    APPLY_BACKWARD: ("apply", "apply_backward", 32),
+    APPLY: ("pre_apply_mix", "apply_forward", 32),
+    APPLY_BACKWARD: ("pre_apply_mix", "apply_backward", 32),
     POST: ("post", "post_forward", 16),
     POST_BACKWARD: ("post", "post_backward", 16),
-    RECOMPUTE: ("multilayer", "recompute", 16),
+    RECOMPUTE: ("multilayer_recompute", "recompute", 16),
 }
 each_operator = pytest.mark.parametrize("name", KERNELS)
 

@@ -11,7 +11,7 @@ from cann_ops_tilelang.backends import dry_run
 from cann_ops_tilelang.backends.definition import Definition
 from cann_ops_tilelang.evaluation import cases
 from cann_ops_tilelang.evaluation.case import Case, Model, Operator, Variant, map_tensors
-from cann_ops_tilelang.mhc.pre_split_mixes import logit_count
+from cann_ops_tilelang.mhc.logits import logit_count
 
 DEFAULT_CASTS = ("token", "block", "channel", "lossless", "mx", "mx:fmt=e4m3")
 

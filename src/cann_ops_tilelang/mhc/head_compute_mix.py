@@ -3,7 +3,16 @@
 import torch
 from torch import Tensor
 
-from cann_ops_tilelang.runtime import Call, check, operator
+from cann_ops_tilelang.mhc.ascend import head_compute_mix as ascend
+from cann_ops_tilelang.mhc.cpu import head_compute_mix as cpu
+from cann_ops_tilelang.mhc.cuda import head_compute_mix as cuda
+from cann_ops_tilelang.runtime import Call, Launchers, Limit, check, operator
+
+STREAMS = Limit("stream count", cpu=1024, ascend=ascend.MOST_STREAMS, cuda=cuda.MOST_STREAMS)
+PARTIALS = Limit("partial count", cpu=4096, ascend=4096, cuda=4096)
+
+launch_forward = Launchers(cpu=cpu.forward, ascend=ascend.forward, cuda=cuda.forward)
+launch_backward = Launchers(cpu=cpu.backward, ascend=ascend.backward, cuda=cuda.backward)
 
 _TOKEN_BLOCK_SIZES = (0, 1, 2, 4, 8, 16, 32, 64)
 
@@ -72,10 +81,19 @@ def _mhc_head_compute_mix_forward(
     mhc_pre_eps: float,
     token_block_size: int,
 ) -> None:
-    shape = _check_inputs(input_mix, mhc_scale, mhc_base, token_block_size)
+    tokens, streams = shape = _check_inputs(input_mix, mhc_scale, mhc_base, token_block_size)
     check.output("output_mix", output_mix, check.FP32, shape)
     check.not_negative("mhc_pre_eps", mhc_pre_eps)
-    call.launch("head_mix_forward", input_mix, mhc_scale, mhc_base, output_mix, mhc_pre_eps)
+    STREAMS.require(call, streams)
+    if tokens:
+        launch_forward(
+            call,
+            input_mix=input_mix,
+            mhc_scale=mhc_scale,
+            mhc_base=mhc_base,
+            output_mix=output_mix,
+            pre_eps=mhc_pre_eps,
+        )
 
 
 @operator("input_mix_grad", "mhc_scale_grad_partial", "mhc_base_grad_partial", needs_cores=True)
@@ -91,7 +109,7 @@ def _mhc_head_compute_mix_backward(
     num_vec_cores: int,
     token_block_size: int,
 ) -> None:
-    shape = _check_inputs(input_mix, mhc_scale, mhc_base, token_block_size)
+    tokens, streams = shape = _check_inputs(input_mix, mhc_scale, mhc_base, token_block_size)
     if num_vec_cores < 1:
         raise ValueError(f"num_vec_cores must be positive, got {num_vec_cores}")
     if call.backend == "ascend" and num_vec_cores > call.cores:
@@ -99,9 +117,23 @@ def _mhc_head_compute_mix_backward(
     check.tensor("output_mix_grad", output_mix_grad, check.FP32, shape)
     check.output("input_mix_grad", input_mix_grad, check.FP32, shape)
     check.output("mhc_scale_grad_partial", mhc_scale_grad_partial, check.FP32, (num_vec_cores, 1))
-    check.output("mhc_base_grad_partial", mhc_base_grad_partial, check.FP32, (num_vec_cores, shape[1]))
-    gradients = input_mix_grad, mhc_scale_grad_partial, mhc_base_grad_partial
-    call.launch("head_mix_backward", output_mix_grad, input_mix, mhc_scale, mhc_base, gradients)
+    check.output("mhc_base_grad_partial", mhc_base_grad_partial, check.FP32, (num_vec_cores, streams))
+    STREAMS.require(call, streams)
+    PARTIALS.require(call, num_vec_cores)
+    if tokens:
+        launch_backward(
+            call,
+            output_mix_grad=output_mix_grad,
+            input_mix=input_mix,
+            mhc_scale=mhc_scale,
+            mhc_base=mhc_base,
+            input_mix_grad=input_mix_grad,
+            mhc_scale_grad_partial=mhc_scale_grad_partial,
+            mhc_base_grad_partial=mhc_base_grad_partial,
+        )
+    else:
+        mhc_scale_grad_partial.detach().zero_()
+        mhc_base_grad_partial.detach().zero_()
 
 
 def _check_inputs(input_mix: Tensor, mhc_scale: Tensor, mhc_base: Tensor, token_block_size: int) -> torch.Size:

@@ -14,11 +14,10 @@ SCRATCH_BYTES = 64 << 20
 
 
 @torch.no_grad()
-def project_forward(widen: Callable[..., None], x: Tensor, fn: Tensor, *results: Tensor) -> None:
+def project_forward(widen: Callable[..., None], x: Tensor, fn: Tensor, out_mul: Tensor, sqrsum: Tensor) -> None:
     """`widen(part, wide, sqrsum)` sums the squares of a slab, and copies it to `wide` unless it is fp32 already."""
     tokens, width = x.shape
-    fn, out_mul, sqrsum = fn.contiguous(), results[0][0, :, 0], results[1][0]
-    slab = slab_tokens(tokens, width)
+    fn, slab = fn.contiguous(), slab_tokens(tokens, width)
     scratch = None if x.dtype == torch.float32 else fn.new_empty(slab, width)
     for rows in slices(tokens, slab):
         part = x[rows].contiguous()
@@ -28,14 +27,18 @@ def project_forward(widen: Callable[..., None], x: Tensor, fn: Tensor, *results:
 
 
 @torch.no_grad()
-def project_backward(accumulate: Callable[..., None], *tensors: Tensor) -> None:
+def project_backward(
+    accumulate: Callable[..., None],
+    out_mul_grad: Tensor,
+    sqrsum_grad: Tensor,
+    x: Tensor,
+    fn: Tensor,
+    x_grad: Tensor,
+    fn_grad: Tensor,
+) -> None:
     """`accumulate(sqrsum_grad, part, product, x_grad)` adds to `x_grad`, and widens a bf16 `part` into `product`."""
-    out_mul_grad, sqrsum_grad, x, fn, x_grad, fn_grad = tensors
     tokens, width = x.shape
-    if not tokens:
-        fn_grad.zero_()
-        return
-    fn, out_mul_grad, sqrsum_grad = fn.contiguous(), out_mul_grad[:, 0].contiguous(), sqrsum_grad.contiguous()
+    fn, out_mul_grad, sqrsum_grad = fn.contiguous(), out_mul_grad.contiguous(), sqrsum_grad.contiguous()
     slab = slab_tokens(tokens, width)
     scratch = fn.new_empty(slab, width)
     for rows in slices(tokens, slab):

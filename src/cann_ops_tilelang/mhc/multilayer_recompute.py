@@ -5,7 +5,15 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from cann_ops_tilelang.runtime import Call, check, operator
+from cann_ops_tilelang.mhc.ascend import multilayer_recompute as ascend
+from cann_ops_tilelang.mhc.cpu import multilayer_recompute as cpu
+from cann_ops_tilelang.mhc.cuda import multilayer_recompute as cuda
+from cann_ops_tilelang.mhc.post import STREAMS
+from cann_ops_tilelang.runtime import Call, Launchers, Limit, check, operator
+
+LAYERS = Limit("layer count", cpu=1024, ascend=1024, cuda=1024)
+
+_launch = Launchers(cpu=cpu.forward, ascend=ascend.forward, cuda=cuda.forward)
 
 
 def mhc_multilayer_recompute(
@@ -75,6 +83,16 @@ def _mhc_multilayer_recompute(
     each(check.tensor, "comb_mix_list", comb_mix_list, outputs, check.FP32, matrix)
     each(check.output, "layer_input_list", layer_input_list, inputs, (dtype,), row)
     each(check.output, "residual_list", residual_list, outputs, (dtype,), shape)
+    STREAMS.require(call, streams)
+    LAYERS.require(call, inputs)
     if call.is_real and initial_residual.numel():
-        saved = pre_mix_list, layer_output_list, post_mix_list, comb_mix_list
-        call.launch("recompute", initial_residual.flatten(0, -3), saved, layer_input_list, residual_list)
+        _launch(
+            call,
+            initial_residual=initial_residual.flatten(0, -3),
+            pre_mix_list=pre_mix_list,
+            layer_output_list=layer_output_list,
+            post_mix_list=post_mix_list,
+            comb_mix_list=comb_mix_list,
+            layer_input_list=layer_input_list,
+            residual_list=residual_list,
+        )

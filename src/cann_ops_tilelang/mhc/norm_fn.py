@@ -5,7 +5,25 @@ In the shapes, `width` is streams * hidden, and an axis of size 1 counts RMS gro
 
 from torch import Tensor
 
-from cann_ops_tilelang.runtime import Call, check, operator
+from cann_ops_tilelang.mhc.ascend import norm_fn as ascend
+from cann_ops_tilelang.mhc.cpu import norm_fn as cpu
+from cann_ops_tilelang.mhc.cuda import norm_fn as cuda
+from cann_ops_tilelang.runtime import Call, Launchers, Limit, check, operator
+
+LOGITS = Limit("logit count", cpu=16384, ascend=16384, cuda=16384)
+NORM_LOGITS = Limit("logit count", cpu=16384, ascend=ascend.MOST_NORM_LOGITS, cuda=16384)
+SPLITS = Limit("split count", cpu=1024, ascend=1024, cuda=1024)
+
+launch_merge_forward = Launchers(cpu=cpu.merge_forward, ascend=ascend.merge_forward, cuda=cuda.merge_forward)
+launch_merge_backward = Launchers(cpu=cpu.merge_backward, ascend=ascend.merge_backward, cuda=cuda.merge_backward)
+launch_project_forward = Launchers(cpu=cpu.project_forward, ascend=ascend.project_forward, cuda=cuda.project_forward)
+launch_project_backward = Launchers(
+    cpu=cpu.project_backward, ascend=ascend.project_backward, cuda=cuda.project_backward
+)
+launch_rmsnorm_forward = Launchers(cpu=cpu.rmsnorm_forward, ascend=ascend.rmsnorm_forward, cuda=cuda.rmsnorm_forward)
+launch_rmsnorm_backward = Launchers(
+    cpu=cpu.rmsnorm_backward, ascend=ascend.rmsnorm_backward, cuda=cuda.rmsnorm_backward
+)
 
 
 def mhc_fn_normw_merge_forward(fn: Tensor, normw: Tensor, out_fn: Tensor) -> None:
@@ -125,7 +143,8 @@ def _mhc_fn_normw_merge_forward(call: Call, fn: Tensor, normw: Tensor, out_fn: T
     shape = _check_fn(fn)
     check.tensor("normw", normw, check.FP32, shape[1:])
     check.output("out_fn", out_fn, check.FP32, shape)
-    call.launch("merge_forward", fn, normw, out_fn)
+    LOGITS.require(call, shape[0])
+    launch_merge_forward(call, fn=fn, normw=normw, out_fn=out_fn)
 
 
 @operator("fn_grad", "normw_grad")
@@ -137,7 +156,8 @@ def _mhc_fn_normw_merge_backward(
     check.tensor("out_fn_grad", out_fn_grad, check.FP32, shape)
     check.output("fn_grad", fn_grad, check.FP32, shape)
     check.output("normw_grad", normw_grad, check.FP32, shape[1:])
-    call.launch("merge_backward", fn, normw, out_fn_grad, fn_grad, normw_grad)
+    LOGITS.require(call, shape[0])
+    launch_merge_backward(call, fn=fn, normw=normw, out_fn_grad=out_fn_grad, fn_grad=fn_grad, normw_grad=normw_grad)
 
 
 @operator("out_mul_splitted", "sqrsum_splitted")
@@ -148,8 +168,9 @@ def _mhc_gemm_with_sqrsum_forward(
     check.output("out_mul_splitted", out_mul_splitted, check.FP32, (1, tokens, 1, logits))
     check.output("sqrsum_splitted", sqrsum_splitted, check.FP32, (1, tokens, 1))
     check.count("n_splits", n_splits)
+    LOGITS.require(call, logits)
     if tokens:
-        call.launch("project_forward", x, fn, out_mul_splitted, sqrsum_splitted)
+        launch_project_forward(call, x=x, fn=fn, out_mul=out_mul_splitted[0, :, 0], sqrsum=sqrsum_splitted[0, :, 0])
 
 
 @operator("x_grad", "fn_grad")
@@ -161,7 +182,19 @@ def _mhc_gemm_with_sqrsum_backward(
     check.tensor("sqrsum_grad", sqrsum_grad, check.FP32, (tokens, 1))
     check.output("x_grad", x_grad, (x.dtype,), x.shape)
     check.output("fn_grad", fn_grad, check.FP32, fn.shape)
-    call.launch("project_backward", out_mul_grad, sqrsum_grad, x, fn, x_grad, fn_grad)
+    LOGITS.require(call, logits)
+    if tokens:
+        launch_project_backward(
+            call,
+            out_mul_grad=out_mul_grad[:, 0],
+            sqrsum_grad=sqrsum_grad[:, 0],
+            x=x,
+            fn=fn,
+            x_grad=x_grad,
+            fn_grad=fn_grad,
+        )
+    else:
+        fn_grad.detach().zero_()
 
 
 @operator("out_mul", "sqrsum", "out")
@@ -189,8 +222,19 @@ def _mhc_reduce_partials_and_rmsnorm_forward(
     check.output("out", out, check.FP32, (tokens, logits))
     check.count("rms_group_size", rms_group_size)
     check.not_negative("rms_eps", rms_eps)
+    NORM_LOGITS.require(call, logits)
+    SPLITS.require(call, splits)
     if tokens:
-        call.launch("rmsnorm_forward", out_mul_splitted, sqrsum_splitted, out_mul, sqrsum, out, rms_group_size, rms_eps)
+        launch_rmsnorm_forward(
+            call,
+            out_mul_splitted=out_mul_splitted[:, :, 0],
+            sqrsum_splitted=sqrsum_splitted[:, :, 0],
+            out_mul=out_mul[:, 0],
+            sqrsum=sqrsum[:, 0],
+            out=out,
+            rms_group_size=rms_group_size,
+            rms_eps=rms_eps,
+        )
 
 
 @operator("out_mul_grad", "sqrsum_grad")
@@ -212,8 +256,18 @@ def _mhc_reduce_partials_and_rmsnorm_backward(
     check.output("sqrsum_grad", sqrsum_grad, check.FP32, (tokens, 1))
     check.count("rms_group_size", rms_group_size)
     check.not_negative("rms_eps", rms_eps)
+    NORM_LOGITS.require(call, logits)
     if tokens:
-        call.launch("rmsnorm_backward", out_grad, out_mul, sqrsum, out_mul_grad, sqrsum_grad, rms_group_size, rms_eps)
+        launch_rmsnorm_backward(
+            call,
+            out_grad=out_grad,
+            out_mul=out_mul[:, 0],
+            sqrsum=sqrsum[:, 0],
+            out_mul_grad=out_mul_grad[:, 0],
+            sqrsum_grad=sqrsum_grad[:, 0],
+            rms_group_size=rms_group_size,
+            rms_eps=rms_eps,
+        )
 
 
 def _check_fn(fn: Tensor) -> tuple[int, ...]:

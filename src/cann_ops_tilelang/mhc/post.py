@@ -3,7 +3,15 @@
 import torch
 from torch import Tensor
 
-from cann_ops_tilelang.runtime import Call, check, operator
+from cann_ops_tilelang.mhc.ascend import post as ascend
+from cann_ops_tilelang.mhc.cpu import post as cpu
+from cann_ops_tilelang.mhc.cuda import post as cuda
+from cann_ops_tilelang.runtime import Call, Launchers, Limit, check, gradient_of, operator
+
+STREAMS = Limit("stream count", cpu=1024, ascend=ascend.MOST_STREAMS, cuda=cuda.MOST_STREAMS)
+
+_launch_forward = Launchers(cpu=cpu.forward, ascend=ascend.forward, cuda=cuda.forward)
+_launch_backward = Launchers(cpu=cpu.backward, ascend=ascend.backward, cuda=cuda.backward)
 
 
 def mhc_post_forward(
@@ -21,6 +29,7 @@ def mhc_post_forward(
         post_layer_mix: `(batch, tokens, streams, 1)` fp32.
         comb_res_mix: `(batch, tokens, streams, streams)` fp32.
         out: A contiguous buffer like `residual`, to fill and return in place of a new one. It cannot be `residual`.
+            Only a call without it is differentiable.
     """
     if out is None:
         return _mhc_post_forward(x, residual, post_layer_mix, comb_res_mix)
@@ -45,8 +54,10 @@ def mhc_post_backward(
 
 @operator()
 def _mhc_post_forward(call: Call, x: Tensor, residual: Tensor, post_layer_mix: Tensor, comb_res_mix: Tensor) -> Tensor:
-    out = call.empty(_check_inputs(x, residual, post_layer_mix, comb_res_mix), residual.dtype)
-    _launch(call, "post_forward", x, residual, post_layer_mix, comb_res_mix, out)
+    shape = _check_inputs(x, residual, post_layer_mix, comb_res_mix)
+    STREAMS.require(call, shape[2])
+    out = call.empty(shape, residual.dtype)
+    run_forward(call, x, residual, post_layer_mix, comb_res_mix, out)
     return out
 
 
@@ -54,19 +65,67 @@ def _mhc_post_forward(call: Call, x: Tensor, residual: Tensor, post_layer_mix: T
 def _mhc_post_forward_out(
     call: Call, x: Tensor, residual: Tensor, post_layer_mix: Tensor, comb_res_mix: Tensor, out: Tensor
 ) -> None:
-    check.output("out", out, (residual.dtype,), _check_inputs(x, residual, post_layer_mix, comb_res_mix))
-    _launch(call, "post_forward", x, residual, post_layer_mix, comb_res_mix, out)
+    shape = _check_inputs(x, residual, post_layer_mix, comb_res_mix)
+    check.output("out", out, (residual.dtype,), shape)
+    STREAMS.require(call, shape[2])
+    run_forward(call, x, residual, post_layer_mix, comb_res_mix, out)
 
 
 @operator()
 def _mhc_post_backward(
     call: Call, x: Tensor, residual: Tensor, post_layer_mix: Tensor, comb_res_mix: Tensor, d_o: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    inputs = x, residual, post_layer_mix, comb_res_mix
-    check.tensor("d_o", d_o, (residual.dtype,), _check_inputs(*inputs))
-    grad_x, grad_residual, grad_post, grad_comb = (call.empty(tensor.shape, tensor.dtype) for tensor in inputs)
-    _launch(call, "post_backward", *inputs, d_o, grad_x, grad_residual, grad_post, grad_comb)
-    return grad_x, grad_residual, grad_post, grad_comb
+    shape = _check_inputs(x, residual, post_layer_mix, comb_res_mix)
+    check.tensor("d_o", d_o, (residual.dtype,), shape)
+    STREAMS.require(call, shape[2])
+    return run_backward(call, x, residual, post_layer_mix, comb_res_mix, d_o)
+
+
+@gradient_of(_mhc_post_forward)
+def _gradient(
+    d_o: Tensor, *, x: Tensor, residual: Tensor, post_layer_mix: Tensor, comb_res_mix: Tensor
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    return _mhc_post_backward(x, residual, post_layer_mix, comb_res_mix, d_o)
+
+
+def run_forward(
+    call: Call, x: Tensor, residual: Tensor, post_layer_mix: Tensor, comb_res_mix: Tensor, out: Tensor
+) -> None:
+    """Fill `out`, from checked tensors with any axes of tokens."""
+    if call.is_real and x.numel():
+        streams, hidden = residual.shape[-2:]
+        _launch_forward(
+            call,
+            x=x.reshape(-1, hidden),
+            residual=residual.reshape(-1, streams, hidden),
+            post_layer_mix=post_layer_mix.reshape(-1, streams),
+            comb_res_mix=comb_res_mix.reshape(-1, streams, streams),
+            out=out.view(-1, streams, hidden),
+        )
+
+
+def run_backward(
+    call: Call, x: Tensor, residual: Tensor, post_layer_mix: Tensor, comb_res_mix: Tensor, d_o: Tensor
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Return the gradients of `run_forward`."""
+    grad_x, grad_residual, grad_post_layer_mix, grad_comb_res_mix = (
+        call.empty(tensor.shape, tensor.dtype) for tensor in (x, residual, post_layer_mix, comb_res_mix)
+    )
+    if call.is_real and x.numel():
+        streams, hidden = residual.shape[-2:]
+        _launch_backward(
+            call,
+            x=x.reshape(-1, hidden),
+            residual=residual.reshape(-1, streams, hidden),
+            post_layer_mix=post_layer_mix.reshape(-1, streams),
+            comb_res_mix=comb_res_mix.reshape(-1, streams, streams),
+            d_o=d_o.reshape(-1, streams, hidden),
+            grad_x=grad_x.view(-1, hidden),
+            grad_residual=grad_residual.view(-1, streams, hidden),
+            grad_post_layer_mix=grad_post_layer_mix.view(-1, streams),
+            grad_comb_res_mix=grad_comb_res_mix.view(-1, streams, streams),
+        )
+    return grad_x, grad_residual, grad_post_layer_mix, grad_comb_res_mix
 
 
 def _check_inputs(x: Tensor, residual: Tensor, post_layer_mix: Tensor, comb_res_mix: Tensor) -> torch.Size:
@@ -77,9 +136,3 @@ def _check_inputs(x: Tensor, residual: Tensor, post_layer_mix: Tensor, comb_res_
     check.tensor("post_layer_mix", post_layer_mix, check.FP32, (batch, tokens, streams, 1))
     check.tensor("comb_res_mix", comb_res_mix, check.FP32, (batch, tokens, streams, streams))
     return shape
-
-
-def _launch(call: Call, launcher: str, *tensors: Tensor) -> None:
-    """Kernels see one axis of tokens."""
-    if call.is_real and tensors[0].numel():
-        call.launch(launcher, *(tensor.flatten(0, 1) for tensor in tensors))

@@ -3,7 +3,15 @@
 import torch
 from torch import Tensor
 
-from cann_ops_tilelang.runtime import Call, check, operator
+from cann_ops_tilelang.mhc.ascend import pre_apply_mix as ascend
+from cann_ops_tilelang.mhc.cpu import pre_apply_mix as cpu
+from cann_ops_tilelang.mhc.cuda import pre_apply_mix as cuda
+from cann_ops_tilelang.runtime import Call, Launchers, Limit, check, operator
+
+STREAMS = Limit("stream count", cpu=1024, ascend=ascend.MOST_STREAMS, cuda=cuda.MOST_STREAMS)
+
+launch_forward = Launchers(cpu=cpu.forward, ascend=ascend.forward, cuda=cuda.forward)
+launch_backward = Launchers(cpu=cpu.backward, ascend=ascend.backward, cuda=cuda.backward)
 
 
 def mhc_pre_apply_mix_forward(x: Tensor, mix: Tensor, o: Tensor) -> None:
@@ -31,10 +39,11 @@ def mhc_pre_apply_mix_backward(o_grad: Tensor, x: Tensor, mix: Tensor, x_grad: T
 
 @operator("o")
 def _mhc_pre_apply_mix_forward(call: Call, x: Tensor, mix: Tensor, o: Tensor) -> None:
-    tokens, _, hidden = _check_inputs(x, mix)
+    tokens, streams, hidden = _check_inputs(x, mix)
     check.output("o", o, (x.dtype,), (tokens, hidden))
+    STREAMS.require(call, streams)
     if tokens:
-        call.launch("apply_forward", x, mix, o)
+        launch_forward(call, x=x, mix=mix, o=o)
 
 
 @operator("x_grad")
@@ -42,9 +51,10 @@ def _mhc_pre_apply_mix_backward(call: Call, o_grad: Tensor, x: Tensor, mix: Tens
     tokens, streams, hidden = shape = _check_inputs(x, mix)
     check.tensor("o_grad", o_grad, (x.dtype,), (tokens, hidden))
     check.output("x_grad", x_grad, (x.dtype,), shape)
+    STREAMS.require(call, streams)
     mix_grad = call.empty((tokens, streams), torch.float32)
     if tokens:
-        call.launch("apply_backward", o_grad, x, mix, x_grad, mix_grad)
+        launch_backward(call, o_grad=o_grad, x=x, mix=mix, x_grad=x_grad, mix_grad=mix_grad)
     return mix_grad
 
 

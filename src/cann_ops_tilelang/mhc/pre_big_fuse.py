@@ -1,21 +1,15 @@
 """For inference: all that lies between the projection and the sublayer, in one pass."""
 
-from typing import NamedTuple
-
 from torch import Tensor
 
-from cann_ops_tilelang.mhc.pre_split_mixes import logit_count
-from cann_ops_tilelang.runtime import Call, check, operator
+from cann_ops_tilelang.mhc.ascend import pre_big_fuse as ascend
+from cann_ops_tilelang.mhc.cpu import pre_big_fuse as cpu
+from cann_ops_tilelang.mhc.cuda import pre_big_fuse as cuda
+from cann_ops_tilelang.mhc.logits import logit_count
+from cann_ops_tilelang.mhc.sinkhorn import ROUNDS, STREAMS
+from cann_ops_tilelang.runtime import Call, Launchers, check, operator
 
-
-class Constants(NamedTuple):
-    """The scalars of the fused steps, in the order that their kernels take them."""
-
-    rms_eps: float
-    pre_eps: float
-    sinkhorn_eps: float
-    post_mult: float
-    repeat: int
+launch = Launchers(cpu=cpu.forward, ascend=ascend.forward, cuda=cuda.forward)
 
 
 def mhc_pre_big_fuse(
@@ -90,7 +84,22 @@ def _mhc_pre_big_fuse(
     check.finite("mhc_post_mult_value", mhc_post_mult_value)
     check.count("sinkhorn_repeat", sinkhorn_repeat)
     check.count("n_splits", n_splits)
+    STREAMS.require(call, streams)
+    ROUNDS.require(call, sinkhorn_repeat)
     if tokens:
-        inputs = gemm_out_mul, gemm_out_sqrsum, mhc_scale, mhc_base, residual
-        constants = Constants(rms_eps, mhc_pre_eps, mhc_sinkhorn_eps, mhc_post_mult_value, sinkhorn_repeat)
-        call.launch("big_fuse", inputs, (post_mix, comb_mix, layer_input), constants)
+        launch(
+            call,
+            gemm_out_mul=gemm_out_mul[0],
+            gemm_out_sqrsum=gemm_out_sqrsum[0],
+            mhc_scale=mhc_scale,
+            mhc_base=mhc_base,
+            residual=residual,
+            post_mix=post_mix,
+            comb_mix=comb_mix,
+            layer_input=layer_input,
+            rms_eps=rms_eps,
+            pre_eps=mhc_pre_eps,
+            sinkhorn_eps=mhc_sinkhorn_eps,
+            post_mult=mhc_post_mult_value,
+            repeat=sinkhorn_repeat,
+        )

@@ -2,7 +2,17 @@
 
 from torch import Tensor
 
-from cann_ops_tilelang.runtime import Call, check, operator
+from cann_ops_tilelang.mhc.ascend import pre_split_mixes as ascend
+from cann_ops_tilelang.mhc.cpu import pre_split_mixes as cpu
+from cann_ops_tilelang.mhc.cuda import pre_split_mixes as cuda
+from cann_ops_tilelang.mhc.logits import logit_count
+from cann_ops_tilelang.runtime import Call, Launchers, Limit, check, operator
+
+STREAMS = Limit("stream count", cpu=64, ascend=ascend.MOST_STREAMS, cuda=64)
+BACKWARD_STREAMS = Limit("stream count", cpu=64, ascend=ascend.MOST_STREAMS, cuda=cuda.MOST_BACKWARD_STREAMS)
+
+launch_forward = Launchers(cpu=cpu.forward, ascend=ascend.forward, cuda=cuda.forward)
+launch_backward = Launchers(cpu=cpu.backward, ascend=ascend.backward, cuda=cuda.backward)
 
 
 def mhc_pre_split_mixes_forward(
@@ -71,11 +81,6 @@ def mhc_pre_split_mixes_backward(
     _mhc_pre_split_mixes_backward(*mix_grads, *saved, *gradients, mhc_post_mult_value, mhc_pre_eps)
 
 
-def logit_count(streams: int) -> int:
-    """Return how many logits a token's mixes take."""
-    return streams * (streams + 2)
-
-
 @operator("pre_layer_mix", "post_layer_mix", "comb_res_mix")
 def _mhc_pre_split_mixes_forward(
     call: Call,
@@ -93,9 +98,19 @@ def _mhc_pre_split_mixes_forward(
     check.output("pre_layer_mix", pre_layer_mix, check.FP32, (tokens, streams))
     check.output("post_layer_mix", post_layer_mix, check.FP32, (tokens, streams))
     check.output("comb_res_mix", comb_res_mix, check.FP32, (tokens, streams * streams))
+    STREAMS.require(call, streams)
     if tokens:
-        mixes = pre_layer_mix, post_layer_mix, comb_res_mix
-        call.launch("split_forward", input_mixes, mhc_scale, mhc_base, mixes, mhc_post_mult_value, mhc_pre_eps)
+        launch_forward(
+            call,
+            input_mixes=input_mixes,
+            mhc_scale=mhc_scale,
+            mhc_base=mhc_base,
+            pre_layer_mix=pre_layer_mix,
+            post_layer_mix=post_layer_mix,
+            comb_res_mix=comb_res_mix,
+            post_mult=mhc_post_mult_value,
+            pre_eps=mhc_pre_eps,
+        )
 
 
 @operator("input_mixes_grad", "mhc_scale_grad", "mhc_base_grad")
@@ -125,10 +140,26 @@ def _mhc_pre_split_mixes_backward(
     check.output("input_mixes_grad", input_mixes_grad, check.FP32, input_mixes.shape)
     check.output("mhc_scale_grad", mhc_scale_grad, check.FP32, (3,))
     check.output("mhc_base_grad", mhc_base_grad, check.FP32, (logit_count(streams),))
-    mix_grads = pre_layer_mix_grad, post_layer_mix_grad, comb_res_mix_grad
-    saved = input_mixes, pre_layer_mix, post_layer_mix, mhc_scale
-    gradients = input_mixes_grad, mhc_scale_grad, mhc_base_grad
-    call.launch("split_backward", mix_grads, saved, gradients, mhc_post_mult_value, mhc_pre_eps)
+    BACKWARD_STREAMS.require(call, streams)
+    if tokens:
+        launch_backward(
+            call,
+            pre_layer_mix_grad=pre_layer_mix_grad,
+            post_layer_mix_grad=post_layer_mix_grad,
+            comb_res_mix_grad=comb_res_mix_grad,
+            input_mixes=input_mixes,
+            pre_layer_mix=pre_layer_mix,
+            post_layer_mix=post_layer_mix,
+            mhc_scale=mhc_scale,
+            input_mixes_grad=input_mixes_grad,
+            mhc_scale_grad=mhc_scale_grad,
+            mhc_base_grad=mhc_base_grad,
+            post_mult=mhc_post_mult_value,
+            pre_eps=mhc_pre_eps,
+        )
+    else:
+        mhc_scale_grad.detach().zero_()
+        mhc_base_grad.detach().zero_()
 
 
 def _check_inputs(

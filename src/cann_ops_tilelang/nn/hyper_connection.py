@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from cann_ops_tilelang.mhc.pre_split_mixes import logit_count
+from cann_ops_tilelang.mhc.logits import logit_count
 from cann_ops_tilelang.nn import functional
 from cann_ops_tilelang.nn.functional.common import shape_of
 from cann_ops_tilelang.nn.functional.mixes import Options

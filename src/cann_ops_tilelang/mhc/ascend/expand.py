@@ -1,12 +1,31 @@
 """The kernels of the expansion. A task is `columns` columns of one token, which has `tiles` such tasks."""
 
 import torch
+from torch import Tensor
 
+from cann_ops_tilelang.backends import ascend
 from cann_ops_tilelang.backends.ascend import dialect as A
 from cann_ops_tilelang.backends.ascend.language import T
-from cann_ops_tilelang.mhc.ascend.tiling import EXPAND_STAGES, expand_width
+from cann_ops_tilelang.mhc.ascend.tiling import EXPAND_STAGES, MAX_STREAMS, even_tiles, expand_width
+from cann_ops_tilelang.runtime import Call
+
+MOST_BACKWARD_STREAMS = MAX_STREAMS
 
 
+def forward(call: Call, *, x: Tensor, output: Tensor) -> None:
+    tokens, hidden = x.shape
+    tiles, columns = even_tiles(hidden, expand_width(x.dtype, 1))
+    expand_forward(x.dtype)(x.contiguous(), output, tiles, columns, min(call.cores, tokens * tiles))
+
+
+def backward(call: Call, *, output_grad: Tensor, x_grad: Tensor) -> None:
+    tokens, streams, hidden = output_grad.shape
+    tiles, columns = even_tiles(hidden, expand_width(x_grad.dtype, streams + 1))
+    kernel = expand_backward(x_grad.dtype, streams)
+    kernel(output_grad.contiguous(), x_grad, tiles, columns, min(call.cores, tokens * tiles))
+
+
+@ascend.kernel
 def expand_forward(dtype: torch.dtype) -> A.PrimFunc:
     """The copy engines do it all: a tile is loaded once, and stored once for each stream."""
     tokens, streams, hidden = T.dynamic("tokens"), T.dynamic("streams"), T.dynamic("hidden")
@@ -36,6 +55,7 @@ def expand_forward(dtype: torch.dtype) -> A.PrimFunc:
     return expand_forward
 
 
+@ascend.kernel
 def expand_backward(dtype: torch.dtype, streams: int) -> A.PrimFunc:
     tokens, hidden = T.dynamic("tokens"), T.dynamic("hidden")
     element, width = A.element(dtype), expand_width(dtype, streams + 1)

@@ -1,5 +1,6 @@
 """The kernels that fold a norm's weight into `fn`. A task is some columns of up to `MERGE_LOGITS` rows."""
 
+from cann_ops_tilelang.backends import ascend
 from cann_ops_tilelang.backends.ascend import dialect as A
 from cann_ops_tilelang.backends.ascend.language import S, T
 from cann_ops_tilelang.mhc.ascend.stream_tiling import (
@@ -10,6 +11,7 @@ from cann_ops_tilelang.mhc.ascend.stream_tiling import (
 )
 
 
+@ascend.kernel
 def merge_forward() -> A.PrimFunc:
     logits, width = T.dynamic("logits"), T.dynamic("width")
     columns = MERGE_FORWARD_COLUMNS
@@ -46,6 +48,7 @@ def merge_forward() -> A.PrimFunc:
     return merge_forward
 
 
+@ascend.kernel
 def merge_backward() -> A.PrimFunc:
     logits, width = T.dynamic("logits"), T.dynamic("width")
     columns = MERGE_BACKWARD_COLUMNS

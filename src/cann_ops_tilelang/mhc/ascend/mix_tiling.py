@@ -1,4 +1,4 @@
-"""How the kernels from logits to mixes divide their work and UB. The launchers read this, so it imports no TileLang."""
+"""How the kernels from logits to mixes divide their work and UB."""
 
 import torch
 

@@ -4,12 +4,47 @@
 """
 
 import torch
+from torch import Tensor
 
+from cann_ops_tilelang.backends import ascend
 from cann_ops_tilelang.backends.ascend import dialect as A
 from cann_ops_tilelang.backends.ascend.language import T
 from cann_ops_tilelang.mhc.ascend import linear as L
 from cann_ops_tilelang.mhc.ascend import stream_tiling as tiling
 from cann_ops_tilelang.mhc.ascend.stream_tiling import STAGES
+from cann_ops_tilelang.mhc.ascend.tiling import even_tiles
+from cann_ops_tilelang.runtime import Call
+
+MOST_STREAMS = tiling.MAX_MIXED_STREAMS
+
+
+def forward(
+    call: Call, *, x: Tensor, residual: Tensor, post_layer_mix: Tensor, comb_res_mix: Tensor, out: Tensor
+) -> None:
+    tokens, streams, hidden = residual.shape
+    tiles, columns = even_tiles(hidden, tiling.post_forward_width(x.dtype, streams))
+    inputs = (tensor.contiguous() for tensor in (x, residual, post_layer_mix, comb_res_mix.flatten(1)))
+    post_forward(x.dtype, streams)(*inputs, out, tiles, columns, min(call.cores, tokens * tiles))
+
+
+def backward(
+    call: Call,
+    *,
+    x: Tensor,
+    residual: Tensor,
+    post_layer_mix: Tensor,
+    comb_res_mix: Tensor,
+    d_o: Tensor,
+    grad_x: Tensor,
+    grad_residual: Tensor,
+    grad_post_layer_mix: Tensor,
+    grad_comb_res_mix: Tensor,
+) -> None:
+    tokens, streams, hidden = residual.shape
+    tiles, columns = even_tiles(hidden, tiling.post_backward_width(x.dtype, streams))
+    inputs = (tensor.contiguous() for tensor in (x, residual, post_layer_mix, comb_res_mix.flatten(1), d_o))
+    gradients = grad_x, grad_residual, grad_post_layer_mix, grad_comb_res_mix.flatten(1)
+    post_backward(x.dtype, streams)(*inputs, *gradients, tiles, columns, min(call.cores, tokens))
 
 
 def by_source(post: A.Expr, comb: A.Expr, streams: int) -> L.Table:
@@ -22,6 +57,7 @@ def by_destination(post: A.Expr, comb: A.Expr, streams: int) -> L.Table:
     return list(zip(*by_source(post, comb, streams), strict=True))
 
 
+@ascend.kernel
 def post_forward(dtype: torch.dtype, streams: int) -> A.PrimFunc:
     """A task is one tile."""
     tokens, hidden = T.dynamic("tokens"), T.dynamic("hidden")
@@ -63,6 +99,7 @@ def post_forward(dtype: torch.dtype, streams: int) -> A.PrimFunc:
     return post_forward
 
 
+@ascend.kernel
 def post_backward(dtype: torch.dtype, streams: int) -> A.PrimFunc:
     """A task is a whole token, so that the order of its sums does not depend on the cores.
 

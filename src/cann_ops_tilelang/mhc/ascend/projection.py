@@ -5,6 +5,7 @@ The products are the platform's, and take fp32. So each kernel also leaves an fp
 
 import torch
 
+from cann_ops_tilelang.backends import ascend
 from cann_ops_tilelang.backends.ascend import dialect as A
 from cann_ops_tilelang.backends.ascend.language import S, T
 from cann_ops_tilelang.mhc.ascend import linear as L
@@ -23,6 +24,7 @@ def _widen(x_ub: A.Buffer, wide_ub: A.Buffer | None, d: A.Expr) -> A.Expr:
     return wide
 
 
+@ascend.kernel
 def project_forward(dtype: torch.dtype) -> A.PrimFunc:
     """A task is a whole token, so that the order of its sum does not depend on the cores. fp32 needs no `wide_x`."""
     tokens, width = T.dynamic("tokens"), T.dynamic("width")
@@ -68,6 +70,7 @@ def project_forward(dtype: torch.dtype) -> A.PrimFunc:
     return project_forward
 
 
+@ascend.kernel
 def project_backward(dtype: torch.dtype) -> A.PrimFunc:
     """A task is one tile. `scratch` brings the gradient through the product, and takes the fp32 copy of `x` away."""
     tokens, width = T.dynamic("tokens"), T.dynamic("width")

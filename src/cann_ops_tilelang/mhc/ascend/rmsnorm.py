@@ -1,5 +1,6 @@
 """The kernels that normalise the logits. A lane is a token, and tensors are flat, so any logit count runs them."""
 
+from cann_ops_tilelang.backends import ascend
 from cann_ops_tilelang.backends.ascend import dialect as A
 from cann_ops_tilelang.backends.ascend.language import S, T
 from cann_ops_tilelang.mhc.ascend.lane_groups import moved
@@ -26,6 +27,7 @@ def _accumulate(total_ub: A.Buffer, term_ub: A.Buffer, length: A.Expr) -> None:
         S.vsts(total_ub[start], S.vadd(S.vld(total_ub[start]), S.vld(term_ub[start])))
 
 
+@ascend.kernel
 def rmsnorm_forward(is_split: bool) -> A.PrimFunc:
     """`per_element` is 1 / rms_group_size. Without `is_split` there is one partial, and it is the sum."""
     splits, tokens, elements = T.dynamic("splits"), T.dynamic("tokens"), T.dynamic("elements")
@@ -85,6 +87,7 @@ def rmsnorm_forward(is_split: bool) -> A.PrimFunc:
     return rmsnorm_forward
 
 
+@ascend.kernel
 def rmsnorm_backward() -> A.PrimFunc:
     tokens, elements = T.dynamic("tokens"), T.dynamic("elements")
 

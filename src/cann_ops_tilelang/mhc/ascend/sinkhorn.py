@@ -2,14 +2,41 @@
 
 from collections.abc import Sequence
 
+import torch
+from torch import Tensor
+
+from cann_ops_tilelang.backends import ascend
 from cann_ops_tilelang.backends.ascend import dialect as A
 from cann_ops_tilelang.backends.ascend.language import S, T
 from cann_ops_tilelang.mhc.ascend import lane_groups as G
 from cann_ops_tilelang.mhc.ascend import mix_tiling
 from cann_ops_tilelang.mhc.ascend.lane_groups import Lanes, each
 from cann_ops_tilelang.mhc.ascend.mix_tiling import STAGES
+from cann_ops_tilelang.runtime import Call
 
 Exchanges = Sequence[A.Expr]
+
+MOST_STREAMS = mix_tiling.MAX_STREAMS
+
+
+def forward(call: Call, *, comb_res_mix: Tensor, comb_res_mix_out: Tensor, repeat: int, eps: float) -> None:
+    tokens, streams, _ = comb_res_mix.shape
+    matrices = (tensor.contiguous().flatten(1) for tensor in (comb_res_mix, comb_res_mix_out))
+    sinkhorn_forward(streams)(*matrices, repeat, eps, *_tasks(call, tokens, streams))
+
+
+def most_backward_rounds(streams: int, device: torch.device) -> int:
+    return mix_tiling.max_rounds(streams)
+
+
+def backward(call: Call, *, grad_output: Tensor, x: Tensor, grad_input: Tensor, repeat: int, eps: float) -> None:
+    tokens, streams, _ = x.shape
+    matrices = (tensor.contiguous().flatten(1) for tensor in (grad_output, x, grad_input))
+    sinkhorn_backward(streams)(*matrices, repeat, eps, *_tasks(call, tokens, streams))
+
+
+def _tasks(call: Call, tokens: int, streams: int) -> tuple[int, int]:
+    return mix_tiling.spread(tokens, call.cores, mix_tiling.sinkhorn_tokens(streams), mix_tiling.group_tokens(streams))
 
 
 def along_rows(lanes: Lanes) -> Exchanges:
@@ -94,6 +121,7 @@ def _centred(grad: A.Expr, weights: A.Expr, exchanges: Exchanges) -> A.Expr:
     return S.vsub(grad, G.fold(S.vadd, terms, exchanges))
 
 
+@ascend.kernel
 def sinkhorn_forward(streams: int) -> A.PrimFunc:
     tokens, size = T.dynamic("tokens"), streams * streams
     most, group = mix_tiling.sinkhorn_tokens(streams), mix_tiling.group_tokens(streams)
@@ -171,6 +199,7 @@ def _rewind(
         _undo_column_step(grad, matrix, one, lanes, eps)
 
 
+@ascend.kernel
 def sinkhorn_backward(streams: int) -> A.PrimFunc:
     tokens, size = T.dynamic("tokens"), streams * streams
     most, group = mix_tiling.sinkhorn_tokens(streams), mix_tiling.group_tokens(streams)

@@ -1,12 +1,13 @@
 """The kernels that split the logits into mixes, in the layout of `lane_groups`."""
 
+from cann_ops_tilelang.backends import ascend
 from cann_ops_tilelang.backends.ascend import dialect as A
 from cann_ops_tilelang.backends.ascend.language import S, T
 from cann_ops_tilelang.mhc.ascend import lane_groups as G
 from cann_ops_tilelang.mhc.ascend import mix_tiling
 from cann_ops_tilelang.mhc.ascend.lane_groups import Lanes, each, moved
 from cann_ops_tilelang.mhc.ascend.mix_tiling import STAGES
-from cann_ops_tilelang.mhc.pre_split_mixes import logit_count
+from cann_ops_tilelang.mhc.logits import logit_count
 
 PRE, POST, COMB = SEGMENTS = 0, 1, 2
 """The segments of the logits. Each is also the number of its first row."""
@@ -66,6 +67,7 @@ def _split_row(
         S.vscatter(value, mixes_ub[segment][0, 0], moved(targets, first * stride + start), lanes.is_column)
 
 
+@ascend.kernel
 def split_forward(streams: int) -> A.PrimFunc:
     tokens, logits, size = T.dynamic("tokens"), logit_count(streams), streams * streams
     most = mix_tiling.split_tokens(streams)

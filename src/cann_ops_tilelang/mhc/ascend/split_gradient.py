@@ -1,5 +1,6 @@
 """The split's gradients. Each core sums over its own tokens, and a second launch adds the cores' sums in order."""
 
+from cann_ops_tilelang.backends import ascend
 from cann_ops_tilelang.backends.ascend import dialect as A
 from cann_ops_tilelang.backends.ascend.language import S, T
 from cann_ops_tilelang.mhc.ascend import lane_groups as G
@@ -7,7 +8,7 @@ from cann_ops_tilelang.mhc.ascend import mix_tiling, split
 from cann_ops_tilelang.mhc.ascend.lane_groups import each, moved
 from cann_ops_tilelang.mhc.ascend.mix_tiling import MAX_PARTIALS, STAGES
 from cann_ops_tilelang.mhc.ascend.split import COMB, PARAMETERS, PRE, SEGMENTS
-from cann_ops_tilelang.mhc.pre_split_mixes import logit_count
+from cann_ops_tilelang.mhc.logits import logit_count
 
 
 @T.macro
@@ -33,6 +34,7 @@ def _reduce_lanes(scale_grad_ub: A.Buffer, base_grad_ub: A.Buffer, sums_ub: A.Bu
         S.vscatter(total, base_grad_ub[0], moved(lanes.index, row * streams), is_first_token)
 
 
+@ascend.kernel
 def split_backward(streams: int) -> A.PrimFunc:
     """Each partial has a core."""
     tokens, partials = T.dynamic("tokens"), T.dynamic("partials")
@@ -141,6 +143,7 @@ def _add_rows(partials: A.Buffer, result: A.Buffer) -> None:
     T.copy(result_ub[:width], result)
 
 
+@ascend.kernel
 def add_partials() -> A.PrimFunc:
     partials, logits = T.dynamic("partials"), T.dynamic("logits")
 

@@ -1,4 +1,4 @@
-"""How the kernels on the streams and the projection divide UB. The launchers read this, so it imports no TileLang."""
+"""How the kernels on the streams and the projection divide UB."""
 
 import torch
 

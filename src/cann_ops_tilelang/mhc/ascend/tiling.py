@@ -1,4 +1,4 @@
-"""How the mHC kernels divide their work and UB. The launchers read this too, so it imports no TileLang."""
+"""How the mHC kernels divide their work and UB."""
 
 import torch
 
@@ -12,12 +12,6 @@ HEAD_TOKENS = 128
 
 _STEP = VECTOR_BYTES // 2
 _LONGEST_COPY = 8192  # elements: a whole row of any current model
-
-
-def require_streams(operator: str, streams: int, most: int = MAX_STREAMS) -> None:
-    """Refuse a stream count that the operator's kernel cannot take."""
-    if streams > most:
-        raise NotImplementedError(f"{operator} on Ascend takes a stream count of at most {most}, got {streams}")
 
 
 def expand_width(dtype: torch.dtype, rows: int) -> int:

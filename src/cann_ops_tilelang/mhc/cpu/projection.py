@@ -2,6 +2,7 @@
 
 import torch
 
+from cann_ops_tilelang.backends import cpu
 from cann_ops_tilelang.backends.cpu import dialect as V
 from cann_ops_tilelang.backends.cpu.language import T
 
@@ -15,55 +16,7 @@ def _accumulators() -> int:
     return 12 if V.lanes() == 32 else 6
 
 
-def merge_forward() -> V.PrimFunc:
-    """A task is one row."""
-    logits, width = V.sizes("logits", "width")
-
-    @T.prim_func
-    def merge_forward(
-        j: T.int64,
-        fn: T.Tensor((logits, width), "float32"),
-        normw: T.Tensor((width,), "float32"),
-        out_fn: T.Tensor((logits, width), "float32"),
-    ) -> None:
-        with T.Kernel(1):
-            for k, count in V.vectors(width):
-                V.store(out_fn[j, k], V.load(fn[j, k], count) * V.load(normw[k], count), count)
-
-    return merge_forward
-
-
-def merge_backward(columns: int) -> V.PrimFunc:
-    """A task is `columns` columns."""
-    logits, width = V.sizes("logits", "width")
-
-    @T.prim_func
-    def merge_backward(
-        task: T.int64,
-        fn: T.Tensor((logits, width), "float32"),
-        normw: T.Tensor((width,), "float32"),
-        out_fn_grad: T.Tensor((logits, width), "float32"),
-        fn_grad: T.Tensor((logits, width), "float32"),
-        normw_grad: T.Tensor((width,), "float32"),
-    ) -> None:
-        with T.Kernel(1):
-            start = V.keep(task * columns)
-            length = V.keep(T.min(width - start, columns))
-            # Apart from `normw_grad`, which may be large enough to swallow each term by itself.
-            sums = T.alloc_local((columns,), "float32")
-            T.clear(sums)
-            for j in T.serial(logits):
-                for offset, count in V.vectors(length):
-                    k = start + offset
-                    grad = V.load(out_fn_grad[j, k], count)
-                    V.store(fn_grad[j, k], V.fma(grad, V.load(normw[k], count), V.load(fn_grad[j, k], count)), count)
-                    V.store(sums[offset], V.fma(grad, V.load(fn[j, k], count), V.load(sums[offset], count)), count)
-            for offset in T.serial(length):
-                normw_grad[start + offset] += sums[offset]
-
-    return merge_backward
-
-
+@cpu.kernel
 def project_forward(dtype: torch.dtype, logits: int, most_tokens: int, group_size: int, most_groups: int) -> V.PrimFunc:
     """A task is `size` tokens by `span` groups of logits. A tile is two tokens by a group, whose size is even.
 
@@ -158,6 +111,7 @@ def project_forward(dtype: torch.dtype, logits: int, most_tokens: int, group_siz
     return project_forward
 
 
+@cpu.kernel
 def project_backward(dtype: torch.dtype, logits: int, columns: int) -> V.PrimFunc:
     """A task is `columns` columns of all tokens, so it has the whole sum of its part of `fn_grad`.
 

@@ -1,13 +1,29 @@
 """The Sinkhorn kernels. A task has a token for each lane, so that a matrix is streams² vectors."""
 
+from torch import Tensor
+
+from cann_ops_tilelang.backends import cpu
 from cann_ops_tilelang.backends.cpu import dialect as V
 from cann_ops_tilelang.backends.cpu.functions import decay
 from cann_ops_tilelang.backends.cpu.language import T
+from cann_ops_tilelang.mhc.cpu.token_groups import count_groups
+from cann_ops_tilelang.runtime import Call
 
 ROWS, COLUMNS = "rows", "columns"
 
 # The backward keeps the divisors of this many rounds. To go further back, it runs the forward again.
 _KEPT_ROUNDS = 32
+
+
+def forward(call: Call, *, comb_res_mix: Tensor, comb_res_mix_out: Tensor, repeat: int, eps: float) -> None:
+    tokens, streams, _ = comb_res_mix.shape
+    traffic = 2 * repeat * comb_res_mix.nbytes
+    sinkhorn_forward(streams)(count_groups(tokens), traffic, comb_res_mix, comb_res_mix_out, repeat, eps)
+
+
+def backward(call: Call, *, grad_output: Tensor, x: Tensor, grad_input: Tensor, repeat: int, eps: float) -> None:
+    tokens, streams, _ = x.shape
+    sinkhorn_backward(streams)(count_groups(tokens), 4 * repeat * x.nbytes, grad_output, x, grad_input, repeat, eps)
 
 
 def _at(along: str, line: V.Expr, index: V.Expr) -> tuple[V.Expr, V.Expr]:
@@ -110,26 +126,33 @@ def _undo(grad: V.Buffer, matrix: V.Buffer, along: str, divisors: V.Buffer, slot
         matrix[_at(along, line, index)] *= divisors[slot, line]
 
 
+@cpu.kernel
 def sinkhorn_forward(streams: int) -> V.PrimFunc:
     (tokens,) = V.sizes("tokens")
 
     @T.prim_func
     def sinkhorn_forward(
         task: T.int64,
-        logits: T.Tensor((tokens, streams * streams), "float32"),
-        result: T.Tensor((tokens, streams * streams), "float32"),
+        comb_res_mix: T.Tensor((tokens, streams * streams), "float32"),
+        comb_res_mix_out: T.Tensor((tokens, streams * streams), "float32"),
         repeat: T.int64,
         eps: T.float32,
     ) -> None:
         with T.Kernel(1):
             first = V.keep(task * V.lanes())
             normalize(
-                result[first, 0], logits[first, 0], V.keep(T.min(tokens - first, V.lanes())), streams, repeat, eps
+                comb_res_mix_out[first, 0],
+                comb_res_mix[first, 0],
+                V.keep(T.min(tokens - first, V.lanes())),
+                streams,
+                repeat,
+                eps,
             )
 
     return sinkhorn_forward
 
 
+@cpu.kernel
 def sinkhorn_backward(streams: int) -> V.PrimFunc:
     (tokens,) = V.sizes("tokens")
     shape, square = (tokens, streams * streams), (streams, streams)
@@ -138,7 +161,7 @@ def sinkhorn_backward(streams: int) -> V.PrimFunc:
     def sinkhorn_backward(
         task: T.int64,
         grad_output: T.Tensor(shape, "float32"),
-        logits: T.Tensor(shape, "float32"),
+        x: T.Tensor(shape, "float32"),
         grad_input: T.Tensor(shape, "float32"),
         repeat: T.int64,
         eps: T.float32,
@@ -151,7 +174,7 @@ def sinkhorn_backward(streams: int) -> V.PrimFunc:
             first = V.keep(task * V.lanes())
             count = V.keep(T.min(tokens - first, V.lanes()))
             _gather(grad, grad_output[first, 0], count)
-            _gather(softmax, logits[first, 0], count)
+            _gather(softmax, x[first, 0], count)
             _softmax(softmax)
 
             for undone in T.serial(repeat):

@@ -1,11 +1,23 @@
 """The kernels of the mHC entry. A thread takes one pack of a token."""
 
 import torch
+from torch import Tensor
 
+from cann_ops_tilelang.backends import cuda
 from cann_ops_tilelang.backends.cuda import dialect as C
 from cann_ops_tilelang.backends.cuda.language import T
+from cann_ops_tilelang.runtime import Call
 
 
+def forward(call: Call, *, x: Tensor, output: Tensor) -> None:
+    expand_forward(x.dtype, *output.shape[1:])(x, output)
+
+
+def backward(call: Call, *, output_grad: Tensor, x_grad: Tensor) -> None:
+    expand_backward(x_grad.dtype, *output_grad.shape[1:])(output_grad, x_grad)
+
+
+@cuda.kernel
 def expand_forward(dtype: torch.dtype, streams: int, hidden: int) -> C.PrimFunc:
     (tokens,) = C.sizes("tokens")
     row = C.row(dtype, hidden)
@@ -25,6 +37,7 @@ def expand_forward(dtype: torch.dtype, streams: int, hidden: int) -> C.PrimFunc:
     return expand_forward
 
 
+@cuda.kernel
 def expand_backward(dtype: torch.dtype, streams: int, hidden: int) -> C.PrimFunc:
     (tokens,) = C.sizes("tokens")
     row = C.row(dtype, hidden)

@@ -3,6 +3,9 @@
 from cann_ops_tilelang.backends.cuda import dialect as C
 from cann_ops_tilelang.backends.cuda.language import T
 
+MOST_STREAMS = 16
+"""A thread holds a pack of each, or their matrix. Beyond 8 that overflows its registers, which is only slow."""
+
 
 @T.macro
 def load_streams(tensor: C.Buffer, t: C.Expr, d: C.Expr, pack: int) -> C.Buffer:

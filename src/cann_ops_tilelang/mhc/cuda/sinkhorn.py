@@ -3,8 +3,29 @@
 Step 0 and every second step after it normalise the columns, and the others the rows.
 """
 
+import torch
+from torch import Tensor
+
+from cann_ops_tilelang.backends import cuda
 from cann_ops_tilelang.backends.cuda import dialect as C
 from cann_ops_tilelang.backends.cuda.language import T
+from cann_ops_tilelang.mhc.cuda import mixing
+from cann_ops_tilelang.runtime import Call
+
+MOST_STREAMS = mixing.MOST_STREAMS
+
+
+def forward(call: Call, *, comb_res_mix: Tensor, comb_res_mix_out: Tensor, repeat: int, eps: float) -> None:
+    sinkhorn_forward(comb_res_mix.shape[1])(comb_res_mix.flatten(1), comb_res_mix_out.flatten(1), repeat, eps)
+
+
+def most_backward_rounds(streams: int, device: torch.device) -> int:
+    """A warp keeps the divisors of every step in shared memory."""
+    return (cuda.shared_memory_limit(device) // (4 * streams * C.WARP) + 1) // 2
+
+
+def backward(call: Call, *, grad_output: Tensor, x: Tensor, grad_input: Tensor, repeat: int, eps: float) -> None:
+    sinkhorn_backward(x.shape[1], repeat)(grad_output.flatten(1), x.flatten(1), grad_input.flatten(1), eps)
 
 
 def _at(streams: int, by_columns: bool, line: C.Expr, k: C.Expr) -> C.Expr:
@@ -74,27 +95,29 @@ def _undo(matrix: C.Buffer, grad: C.Buffer, streams: int, by_columns: bool, divi
             matrix[_at(streams, by_columns, line, k)] *= divisor
 
 
+@cuda.kernel
 def sinkhorn_forward(streams: int) -> C.PrimFunc:
     (tokens,) = C.sizes("tokens")
     size = streams**2
 
     @T.prim_func
     def sinkhorn_forward(
-        logits: T.Tensor((tokens, size), "float32"),
-        result: T.Tensor((tokens, size), "float32"),
+        comb_res_mix: T.Tensor((tokens, size), "float32"),
+        comb_res_mix_out: T.Tensor((tokens, size), "float32"),
         repeat: T.int32,
         eps: T.float32,
     ) -> None:
         with T.Kernel(C.blocks(tokens, C.WARP), threads=C.WARP) as block:
             t, matrix = C.item(block, C.WARP), C.floats(size)
             if t < tokens:
-                C.move(matrix[0], logits[t, 0], size)
+                C.move(matrix[0], comb_res_mix[t, 0], size)
                 iterate(matrix, streams, repeat, eps)
-                C.move(result[t, 0], matrix[0], size)
+                C.move(comb_res_mix_out[t, 0], matrix[0], size)
 
     return sinkhorn_forward
 
 
+@cuda.kernel
 def sinkhorn_backward(streams: int, repeat: int) -> C.PrimFunc:
     """Only the divisors are kept, since they give each matrix back from the next."""
     (tokens,) = C.sizes("tokens")
@@ -103,7 +126,7 @@ def sinkhorn_backward(streams: int, repeat: int) -> C.PrimFunc:
     @T.prim_func
     def sinkhorn_backward(
         grad_output: T.Tensor((tokens, size), "float32"),
-        logits: T.Tensor((tokens, size), "float32"),
+        x: T.Tensor((tokens, size), "float32"),
         grad_input: T.Tensor((tokens, size), "float32"),
         eps: T.float32,
     ) -> None:
@@ -111,7 +134,7 @@ def sinkhorn_backward(streams: int, repeat: int) -> C.PrimFunc:
             t, matrix, grad = C.item(block, C.WARP), C.floats(size), C.floats(size)
             divisors = T.alloc_shared((2 * repeat - 1, streams, C.WARP), "float32")
             if t < tokens:
-                C.move(matrix[0], logits[t, 0], size)
+                C.move(matrix[0], x[t, 0], size)
                 iterate(matrix, streams, repeat, eps, divisors)
                 C.move(grad[0], grad_output[t, 0], size)
                 for turn in T.serial(1, repeat):
@@ -119,7 +142,7 @@ def sinkhorn_backward(streams: int, repeat: int) -> C.PrimFunc:
                     _undo(matrix, grad, streams, False, divisors, 2 * (repeat - turn) - 1)
                 _undo(matrix, grad, streams, True, divisors, 0)
 
-                C.move(matrix[0], logits[t, 0], size)
+                C.move(matrix[0], x[t, 0], size)
                 _softmax(matrix, streams, 0.0)
                 for line in T.unroll(streams):
                     dot = _project(matrix, grad, streams, False, line)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from cann_ops_tilelang import mhc
-from cann_ops_tilelang.mhc.pre_split_mixes import logit_count
+from cann_ops_tilelang.mhc.logits import logit_count
 from cann_ops_tilelang.nn.functional.common import converted, flat, gradient, needs_gradient, save, shape_of, streams_of
 from cann_ops_tilelang.nn.functional.projection import merged, project, project_backward, sums
 from cann_ops_tilelang.nn.functional.streams import collapse, collapse_backward

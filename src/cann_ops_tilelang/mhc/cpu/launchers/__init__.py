@@ -1,1 +1,0 @@
-"""The launchers, which import no TileLang."""
