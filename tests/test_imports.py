@@ -19,6 +19,7 @@ LAYERS = [
     {"cli", "testing", "integrations"},
     {"checkpoint", "evaluation", "nn"},
     cases.families(),
+    {"codec"},
     {"runtime"},
     {"backends"},
     {"config"},

@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from cann_ops_tilelang import config, quant, simulate
+from cann_ops_tilelang.codec.ascend import tiling
+from cann_ops_tilelang.codec.ascend.storage import Storage
+from cann_ops_tilelang.codec.formats import E1M2, E2M1, E4M3, E5M2
 from cann_ops_tilelang.evaluation import compare
-from cann_ops_tilelang.evaluation.cases.quant.mx import TYPE_NUMBERS
 from cann_ops_tilelang.quant import reference
-from cann_ops_tilelang.quant.ascend import tiling
-from cann_ops_tilelang.quant.ascend.storage import Storage
-from cann_ops_tilelang.quant.formats import E1M2, E2M1, E4M3, E5M2
+from cann_ops_tilelang.quant.cases.mx import TYPE_NUMBERS
 
 from ..backends.ascend import kernel_checks as checks
 
@@ -22,7 +22,7 @@ SMALL, SQUARE = (32, 32), (128, 128)
 
 @pytest.mark.parametrize("block", [(1025, 128), (2048, 1), (1, 2), (1, 24), (32, 1040)])
 def test_other_blocks_are_refused(block):
-    with simulate("ascend") as record, pytest.raises(NotImplementedError, match="blocks of a cast are at most 1024"):
+    with simulate("ascend") as record, pytest.raises(NotImplementedError, match="blocks that are at most 1024"):
         quant.per_block_cast(torch.ones(4, 2080), "e4m3", block)
     assert record.launches == []
 
@@ -30,7 +30,7 @@ def test_other_blocks_are_refused(block):
 @pytest.mark.parametrize("x_block", [(3, 32), (1, 24), (32, 1)])
 def test_other_blocks_of_a_pair_are_refused(x_block):
     x = reference.per_block_cast(torch.ones(4, 128), "e4m3", x_block)
-    with simulate("ascend") as record, pytest.raises(NotImplementedError, match="a pair that is cast again"):
+    with simulate("ascend") as record, pytest.raises(NotImplementedError, match="takes a pair whose blocks"):
         quant.per_token_cast(x, "e4m3", 32, x_block)
     assert record.launches == []
 
@@ -154,7 +154,10 @@ def test_unusual_blocks(name, parameters):
 
 
 def variant(source, target, rule, rounding="rint", writes="codes", columns=7168):
-    return tiling.choose(source, target, rule, rounding, writes, columns)
+    pair, dtype, value_bytes = (
+        (source, source.dtype, 2) if isinstance(source, Storage) else (None, source, source.itemsize)
+    )
+    return pair, tiling.choose(dtype, value_bytes, target, rule, rounding, writes, columns)
 
 
 # Only whole rows depend on the width. These reach every branch and the largest buffers.
@@ -183,9 +186,9 @@ LOWERINGS = [
 
 @pytest.mark.sweep
 @checks.each_target
-@pytest.mark.parametrize("cast", LOWERINGS)
-def test_kernels_lower_within_ub(cast, target):
-    checks.assert_lowers_within_ub(target, "quant.ascend.quantizing", "quantize", cast)
+@pytest.mark.parametrize(("pair", "cast"), LOWERINGS)
+def test_kernels_lower_within_ub(pair, cast, target):
+    checks.assert_lowers_within_ub(target, "quant.ascend.blockwise", "quantize", pair, cast)
 
 
 # On Ascend the blocks of TileKernels have sides of 1 and 32 only.

@@ -5,7 +5,7 @@ import torch
 
 import cann_ops_tilelang as ops
 from cann_ops_tilelang.evaluation import cases, checking
-from cann_ops_tilelang.evaluation.case import Case, on_cpu
+from cann_ops_tilelang.evaluation.case import Case, within_limits
 from cann_ops_tilelang.quant import reference
 
 pytestmark = pytest.mark.level(1)
@@ -13,35 +13,35 @@ pytestmark = pytest.mark.level(1)
 WAYS = {
     "a pair whose tile is too large to hold": (
         "per_channel_cast",
-        on_cpu(shape=(1100, 256), height=1024, scales="packed", source="e4m3:round"),
+        within_limits(shape=(1100, 256), height=1024, scales="packed", source="e4m3:round"),
     ),
     "a pair under scales that are no powers of two": (
         "per_token_cast",
-        on_cpu(shape=(9, 640), fmt="e4m3", group=128, source="e4m3:exact"),
+        within_limits(shape=(9, 640), fmt="e4m3", group=128, source="e4m3:exact"),
     ),
     "a pair with more blocks in a tile's row than one piece holds": (
         "per_token_cast",
-        on_cpu(shape=(3, 2200), fmt="e4m3", group=128, source="e2m1:round", x_block=(1, 6)),
+        within_limits(shape=(3, 2200), fmt="e4m3", group=128, source="e2m1:round", x_block=(1, 6)),
     ),
     "column-major scales that are reordered after writing": (
         "per_token_cast",
-        on_cpu(shape=(301, 4096), fmt="e2m1", group=32, scales="packed-col"),
+        within_limits(shape=(301, 4096), fmt="e2m1", group=32, scales="packed-col"),
     ),
     "column-major scales that are reordered before reading": (
         "cast_back",
-        on_cpu(shape=(601, 4096), fmt="e4m3", block=(1, 128), scales="round-col"),
+        within_limits(shape=(601, 4096), fmt="e4m3", block=(1, 128), scales="round-col"),
     ),
     "more blocks of one column than one piece holds": (
         "cast_back",
-        on_cpu(shape=(70, 8300), fmt="e4m3", block=(32, 1), scales="packed"),
+        within_limits(shape=(70, 8300), fmt="e4m3", block=(32, 1), scales="packed"),
     ),
     "more input blocks than one piece holds": (
         "per_block_cast_lossless",
-        on_cpu(shape=(5, 20000), block=(1, 128), fill="special"),
+        within_limits(shape=(5, 20000), block=(1, 128), fill="special"),
     ),
     "an output block of several pieces": (
         "per_block_cast_lossless",
-        on_cpu(shape=(5, 3000), block=(2, 1200), x_block=(1, 2), fill="wide"),
+        within_limits(shape=(5, 3000), block=(2, 1200), x_block=(1, 2), fill="wide"),
     ),
 }
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import cann_ops_tilelang as ops
-from cann_ops_tilelang.evaluation.cases.quant.mx import TYPE_NUMBERS
+from cann_ops_tilelang.codec.formats import E4M3, E5M2
 from cann_ops_tilelang.quant import reference
-from cann_ops_tilelang.quant.formats import E4M3, E5M2
+from cann_ops_tilelang.quant.cases.mx import TYPE_NUMBERS
 
 pytestmark = [pytest.mark.level(1, backend=backend) for backend in ("ascend-sim", "cuda-sim", "cuda")]
 each_dtype = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])

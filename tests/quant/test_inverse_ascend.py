@@ -8,11 +8,12 @@ import torch
 
 from cann_ops_tilelang import quant, simulate
 from cann_ops_tilelang.backends import ascend
+from cann_ops_tilelang.codec.ascend.storage import LONGEST_SIDE, Storage, operands
+from cann_ops_tilelang.codec.formats import E1M2, E2M1, E4M3, E5M2
+from cann_ops_tilelang.codec.quantized import Quantized
 from cann_ops_tilelang.evaluation import compare
 from cann_ops_tilelang.quant import reference
-from cann_ops_tilelang.quant.ascend.storage import LONGEST_SIDE, Storage, operands
-from cann_ops_tilelang.quant.formats import E1M2, E2M1, E4M3, E5M2
-from cann_ops_tilelang.quant.types import Quantized
+from cann_ops_tilelang.runtime import Call
 
 from ..backends.ascend import kernel_checks as checks
 
@@ -50,7 +51,10 @@ def check_lossless(x, x_block, block, **flags):
 )
 def test_lossless_cast_refuses_other_blocks(x_block, block):
     x = make_pair((4, 512), "e2m1", x_block)
-    with simulate("ascend") as record, pytest.raises(NotImplementedError, match="blocks of a lossless cast are"):
+    with (
+        simulate("ascend") as record,
+        pytest.raises(NotImplementedError, match="lossless on Ascend takes blocks that are"),
+    ):
         quant.per_block_cast_lossless(x, "e4m3", x_block, block, round_sf=True)
     assert record.launches == []
 
@@ -59,7 +63,10 @@ def test_lossless_cast_refuses_other_blocks(x_block, block):
 def test_a_side_beyond_32_bits_is_refused(shape):
     data = torch.empty(shape, dtype=torch.uint8, device="meta")
     with pytest.raises(NotImplementedError, match=f"at most {LONGEST_SIDE}"):
-        operands(Quantized(data, torch.ones(1, 1), E4M3, (2**40, 2**40), shape[0]))
+        operands(
+            Call("cast_back", "ascend", 1, torch.device("cpu")),
+            Quantized(data, torch.ones(1, 1), E4M3, (2**40, 2**40), shape[0]),
+        )
 
 
 @pytest.mark.parametrize("column_major", [False, True])
@@ -190,18 +197,23 @@ def test_lossless_cast_between_unusual_blocks(x_width, block, word, column_major
 
 # Widths are passed at launch, so one lowering holds for all. These reach every branch and the largest buffers.
 LOWERINGS = [
-    ("dequantizing", "dequantize", Storage(E4M3, (1, 32), 1, True), torch.float32),
-    ("dequantizing", "dequantize", Storage(E4M3, SQUARE, 4, True), torch.bfloat16),
-    ("dequantizing", "dequantize", Storage(E4M3, (128, 1), 1, True), torch.float32),
-    ("dequantizing", "dequantize", Storage(E4M3, (1, 1), 1, False), torch.float32),
-    ("dequantizing", "dequantize", Storage(E2M1, (32, 32), 1, False), torch.bfloat16),
-    ("dequantizing", "dequantize", Storage(E2M1, (1, 128), 2, False), torch.bfloat16),
-    ("dequantizing", "dequantize", Storage(E2M1, (32, 1), 2, False, mx=True), torch.bfloat16),
-    ("dequantizing", "dequantize", Storage(E5M2, (1, 96), 2, False, mx=True), torch.float16),
-    ("dequantizing", "dequantize", Storage(E1M2, (1024, 1), 2, False, mx=True), torch.float32),
-    ("lossless", "widen_losslessly", Storage(E2M1, (1, 32), 1, False), Storage(E4M3, SQUARE, 1, True)),
-    ("lossless", "widen_losslessly", Storage(E2M1, (1, 32), 2, True), Storage(E4M3, (32, 32), 2, True)),
-    ("lossless", "widen_losslessly", Storage(E2M1, (1, 32), 4, False), Storage(E4M3, (1, 128), 2, False)),
+    ("cast_back", "dequantize", Storage(E4M3, (1, 32), 1, True), torch.float32),
+    ("cast_back", "dequantize", Storage(E4M3, SQUARE, 4, True), torch.bfloat16),
+    ("cast_back", "dequantize", Storage(E4M3, (128, 1), 1, True), torch.float32),
+    ("cast_back", "dequantize", Storage(E4M3, (1, 1), 1, False), torch.float32),
+    ("cast_back", "dequantize", Storage(E2M1, (32, 32), 1, False), torch.bfloat16),
+    ("cast_back", "dequantize", Storage(E2M1, (1, 128), 2, False), torch.bfloat16),
+    ("cast_back", "dequantize", Storage(E2M1, (32, 1), 2, False, mx=True), torch.bfloat16),
+    ("cast_back", "dequantize", Storage(E5M2, (1, 96), 2, False, mx=True), torch.float16),
+    ("cast_back", "dequantize", Storage(E1M2, (1024, 1), 2, False, mx=True), torch.float32),
+    ("per_block_cast_lossless", "widen_losslessly", Storage(E2M1, (1, 32), 1, False), Storage(E4M3, SQUARE, 1, True)),
+    ("per_block_cast_lossless", "widen_losslessly", Storage(E2M1, (1, 32), 2, True), Storage(E4M3, (32, 32), 2, True)),
+    (
+        "per_block_cast_lossless",
+        "widen_losslessly",
+        Storage(E2M1, (1, 32), 4, False),
+        Storage(E4M3, (1, 128), 2, False),
+    ),
 ]
 
 
@@ -211,7 +223,7 @@ LOWERINGS = [
 def test_kernels_lower_within_ub(module, function, source, result, target):
     lowered = checks.assert_lowers_within_ub(target, f"quant.ascend.{module}", function, source, result)
     assertion = {"ascend": "device_assert", "pto": "pto.trap()"}[target]
-    assert (assertion in lowered.source) == (module == "lossless")
+    assert (assertion in lowered.source) == (module == "per_block_cast_lossless")
 
 
 TOKENS, WIDTHS = 384, (4096, 7168)

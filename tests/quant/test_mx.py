@@ -14,10 +14,10 @@ from hypothesis import strategies as st
 import cann_ops_tilelang as ops
 from cann_ops_tilelang.backends.allocation import allocating_with
 from cann_ops_tilelang.evaluation import cases, checking, timing
-from cann_ops_tilelang.evaluation.cases.quant.mx import TYPE_NUMBERS
-from cann_ops_tilelang.evaluation.cases.values import values
 from cann_ops_tilelang.evaluation.fences import Fences
 from cann_ops_tilelang.quant import reference
+from cann_ops_tilelang.quant.cases.mx import TYPE_NUMBERS
+from cann_ops_tilelang.quant.cases.values import values
 
 VECTORS = json.loads((Path(__file__).parent / "data/mx.json").read_bytes())
 each_vector = pytest.mark.parametrize("vector", VECTORS["cases"], ids=lambda vector: vector["name"])

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from cann_ops_tilelang.codec.formats import E2M1, Format
 from cann_ops_tilelang.evaluation.case import Arguments, Operator
 from cann_ops_tilelang.quant import mx_arguments, reference
-from cann_ops_tilelang.quant.formats import E2M1, Format
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 

@@ -49,11 +49,7 @@ def calls(operators: Iterable[Operator], model: Model) -> list[Case]:
     found = (
         Case(operator, Variant(parameters))
         for operator in operators
-        for parameters in (
-            operator.warmup(model)
-            if operator.warmup
-            else (_cast_calls if operator.family == "quant" else _layer_calls)(operator, model)
-        )
+        for parameters in (operator.warmup(model) if operator.warmup else _layer_calls(operator, model))
     )
     return list({case.id: case for case in found}.values())
 
@@ -114,16 +110,3 @@ def _layer_calls(operator: Operator, model: Model) -> Iterator[dict[str, Any]]:
         varied = {name: values for name, values in choices.items() if name in known}
         for values in itertools.product(*varied.values()):
             yield {**operator.benchmarks[0].parameters, **dict(zip(varied, values, strict=True))}
-
-
-def _cast_calls(operator: Operator, model: Model) -> Iterator[dict[str, Any]]:
-    for cast, width, dtype in itertools.product(model.casts, model.widths, model.dtypes):
-        if (options := cast.get(operator.name)) is None:
-            continue
-        formats = options.get("fmt", "e2m1"), options.get("source", "")[:4]  # a lossless cast names none, and reads FP4
-        if width % 2 and not {"e2m1", "e1m2"}.isdisjoint(formats):
-            raise ValueError(f"{operator.name} needs an even width for 4-bit codes, got {width}")
-        # Column-major scales differ from row-major ones only from the second row of blocks on.
-        two_rows = [options[name][0] + 1 for name in ("block", "x_block") if name in options]
-        for tokens in (*_FEW_TOKENS, *two_rows):
-            yield {"shape": (tokens, width), "dtype": dtype, **options}

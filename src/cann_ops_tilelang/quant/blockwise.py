@@ -1,31 +1,19 @@
-"""The three ways to cast a matrix block by block, which the block, token and channel operators share."""
+"""The ways to cast a matrix block by block, which the block, token, channel and MX operators share."""
 
 import torch
 from torch import Tensor
 
-from cann_ops_tilelang import config
-from cann_ops_tilelang.quant import layout
-from cann_ops_tilelang.quant.formats import E2M1, E4M3, Format, Recipe
-from cann_ops_tilelang.quant.types import Quantized, QuantTensor
-from cann_ops_tilelang.runtime import Call, check
+from cann_ops_tilelang.codec import layout, limits
+from cann_ops_tilelang.codec.formats import Format, Recipe
+from cann_ops_tilelang.codec.quantized import Quantized, QuantTensor, Target
+from cann_ops_tilelang.quant.ascend import blockwise as ascend
+from cann_ops_tilelang.quant.cpu import blockwise as cpu
+from cann_ops_tilelang.quant.cuda import blockwise as cuda
+from cann_ops_tilelang.runtime import Call, Launchers
 
 Source = Tensor | Quantized
 
-_LOWEST_CLAMPS = {element.name: element.largest * 2.0**-126 for element in (E4M3, E2M1)}
-_HIGHEST_CLAMP = torch.finfo(torch.float32).max
-
-
-def clamp_for(fmt: str) -> float:
-    """Return the clamp in force, for a public function to pass on. A bad `fmt` is left to the operator's checks."""
-    if fmt not in ("e4m3", "e2m1"):
-        return 0.0
-    # A lower one would allow a subnormal scale and an infinite multiplier; a higher one is no fp32 number.
-    return min(max(config.get_amax_clamp_for_quant(fmt), _LOWEST_CLAMPS[fmt]), _HIGHEST_CLAMP)
-
-
-def recipe(round_sf: bool, clamp: float, stochastic: bool = False) -> Recipe:
-    """Return the recipe of a cast that takes its scales from the values."""
-    return Recipe("ceil" if round_sf else "exact", clamp, "stochastic" if stochastic else "rint")
+_launch = Launchers(cpu=cpu.forward, ascend=ascend.forward, cuda=cuda.forward)
 
 
 def source(x: Tensor, x_sf: Tensor | None, block_name: str, block: tuple[int, int] | None) -> Source:
@@ -49,10 +37,10 @@ def cast(
 ) -> QuantTensor:
     """Quantize into new tensors, or into `out`."""
     shape = layout.values(source) if isinstance(source, Tensor) else source.shape
-    data = _data(call, shape, element, None if out is None else out[0])
-    sf = _scales(call, shape, block, how, column_major, packed, None if out is None else out[1], "out[1]")
-    if data.numel():
-        call.launch("quantize", source, Quantized(data, sf, element, block, shape[0]), how)
+    out_data, out_sf = out or (None, None)
+    data, dtype = layout.codes(call, shape, element, out_data), layout.scale_dtype(call, how.scaling == "ceil", packed)
+    target, sf = layout.target(call, shape, element, block, data, dtype, column_major, out_sf, "out[1]")
+    quantize(call, source, target, how)
     return data, sf
 
 
@@ -69,9 +57,9 @@ def scales_only(
     """Compute the scales that `cast` would."""
     shape = layout.values(x)
     layout.data_layout(shape, element)
-    sf = _scales(call, shape, block, how, column_major, packed, out_sf, "out_sf")
-    if sf.numel():
-        call.launch("compute_scales", x, sf, element, block, how)
+    dtype = layout.scale_dtype(call, how.scaling == "ceil", packed)
+    target, sf = layout.target(call, shape, element, block, None, dtype, column_major, out_sf)
+    quantize(call, x, target, how)
     return sf
 
 
@@ -89,36 +77,17 @@ def cast_with_scales(
     shape = layout.values(x)
     layout.scale_dtype(call, round_sf, packed)
     layout.given_scales(sf, shape, block)
-    data = _data(call, shape, element, out)
-    if data.numel():
-        how = Recipe("given_exponent" if round_sf or sf.dtype != torch.float32 else "given")
-        call.launch("quantize", x, Quantized(data, sf, element, block, shape[0]), how)
+    data = layout.codes(call, shape, element, out)
+    how = Recipe("given_exponent" if round_sf or sf.dtype != torch.float32 else "given")
+    quantize(call, x, Target(shape, element, block, shape[0], data, sf), how)
     return data
 
 
-def _data(call: Call, shape: tuple[int, int], element: Format, out: Tensor | None) -> Tensor:
-    data_shape, dtype = layout.data_layout(shape, element)
-    if out is None:
-        return call.empty(data_shape, dtype)
-    check.output("out", out, (dtype,), data_shape)
-    return out
-
-
-def _scales(
-    call: Call,
-    shape: tuple[int, int],
-    block: tuple[int, int],
-    how: Recipe,
-    column_major: bool,
-    packed: bool,
-    out: Tensor | None,
-    name: str,
-) -> Tensor:
-    dtype = layout.scale_dtype(call, how.scaling == "ceil", packed)
-    if out is None:
-        return layout.new_scales(call, shape, block, dtype, column_major)
-    if column_major:
-        raise ValueError(f"{name} is written row by row, so use_tma_aligned_col_major_sf must be False")
-    check.output(name, out, (dtype,), layout.scale_shape(shape, block, dtype))
-    # A single column may have any stride, which must not pass for that of padded scales.
-    return out if out.stride(1) == 1 else out.view(-1).view(out.shape)
+def quantize(call: Call, source: Source, target: Target, how: Recipe) -> None:
+    """Write a checked target."""
+    rows, columns = target.shape
+    limits.require_block(call, target.block, columns)
+    if isinstance(source, Quantized):
+        limits.require_block(call, source.block, columns)
+    if rows and columns:
+        _launch(call, source=source, target=target, how=how)

@@ -3,11 +3,16 @@
 import torch
 from torch import Tensor
 
-from cann_ops_tilelang.quant import layout
-from cann_ops_tilelang.quant.types import Quantized, QuantTensor
-from cann_ops_tilelang.runtime import Call, check, operator
+from cann_ops_tilelang.codec import layout, limits
+from cann_ops_tilelang.codec.quantized import Quantized, QuantTensor
+from cann_ops_tilelang.quant.ascend import cast_back as ascend
+from cann_ops_tilelang.quant.cpu import cast_back as cpu
+from cann_ops_tilelang.quant.cuda import cast_back as cuda
+from cann_ops_tilelang.runtime import Call, Launchers, check, operator
 
 OUTPUT_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+
+_launch = Launchers(cpu=cpu.forward, ascend=ascend.forward, cuda=cuda.forward)
 
 
 def cast_back(x: QuantTensor, fmt: str, x_block_size: tuple[int, int], x_special_fmt: None = None) -> Tensor:
@@ -43,9 +48,15 @@ def _per_token_cast_back(call: Call, data: Tensor, sf: Tensor, fmt: str, num_per
 def _dequantize(call: Call, source: Quantized, fmt: str) -> Tensor:
     check.one_of("fmt", fmt, OUTPUT_DTYPES)
     result = call.empty(source.shape, OUTPUT_DTYPES[fmt])
-    if result.numel():
-        call.launch("dequantize", source, result)
+    decode(call, source, result)
     return result
+
+
+def decode(call: Call, source: Quantized, result: Tensor) -> None:
+    """Fill a contiguous matrix with the values of a checked pair."""
+    limits.require_block(call, source.block, result.shape[1])
+    if result.numel():
+        _launch(call, source=source, result=result)
 
 
 def _refuse_special_format(x_special_fmt: object) -> None:

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from cann_ops_tilelang.quant import mx_arguments
-from cann_ops_tilelang.quant.formats import Format
-from cann_ops_tilelang.quant.types import Quantized
+from cann_ops_tilelang.codec.formats import Format
+from cann_ops_tilelang.codec.quantized import Quantized, Target
+from cann_ops_tilelang.quant import blockwise, mx_arguments
+from cann_ops_tilelang.quant.cast_back import decode
 from cann_ops_tilelang.runtime import Call, operator
 
 
@@ -87,8 +88,9 @@ def _dynamic_mx_quant(
     y = call.empty((*shape[:-1], shape[-1] // element.per_byte), element.float_dtype or torch.uint8)
     mxscale = call.empty(mx_arguments.scale_shape(shape, axis, block_size), torch.uint8)
     if call.is_real and y.numel():
-        target = _as_matrix(y, mxscale, element, shape, axis, block_size)
-        call.launch("quantize", x.reshape(target.shape), target, how)
+        pair = _as_matrix(y, mxscale, element, shape, axis, block_size)
+        target = Target(pair.shape, element, pair.block, pair.period, pair.data, pair.sf, len(pair.sf), mx=True)
+        blockwise.quantize(call, x.reshape(pair.shape), target, how)
     return y, mxscale
 
 
@@ -103,7 +105,7 @@ def _dynamic_mx_dequant(
         if mxscale.storage_offset() % 2:  # it is read as 16-bit words
             mxscale = mxscale.clone()
         source = _as_matrix(y.view(torch.uint8), mxscale, element, shape, axis, block_size)
-        call.launch("dequantize", source, result.view(source.shape))
+        decode(call, source, result.view(source.shape))
     return result
 
 

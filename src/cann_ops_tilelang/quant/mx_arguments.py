@@ -7,8 +7,8 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from cann_ops_tilelang.quant.formats import E1M2, E2M1, E4M3, E5M2, Format, Recipe, Rounding
-from cann_ops_tilelang.quant.layout import VALUE_DTYPES
+from cann_ops_tilelang.codec.formats import E1M2, E2M1, E4M3, E5M2, Format, Recipe, Rounding
+from cann_ops_tilelang.codec.layout import VALUE_DTYPES
 from cann_ops_tilelang.runtime import check
 
 # torch_npu's integers. 23 and 24 are PyTorch's own numbers for the two dtypes.

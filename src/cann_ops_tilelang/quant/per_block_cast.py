@@ -2,8 +2,9 @@
 
 from torch import Tensor
 
-from cann_ops_tilelang.quant import blockwise, layout
-from cann_ops_tilelang.quant.types import QuantTensor
+from cann_ops_tilelang.codec import layout, recipes
+from cann_ops_tilelang.codec.quantized import QuantTensor
+from cann_ops_tilelang.quant import blockwise
 from cann_ops_tilelang.runtime import Call, operator
 
 
@@ -39,7 +40,7 @@ def per_block_cast(
         `(data, sf)`. `data` is `float8_e4m3fn` of the shape of `x`, or for e2m1 `(tokens, hidden / 2)` int8 with the
         even column in the low nibble. Unless packed, `sf` is fp32 with one entry a block.
     """
-    clamp = blockwise.clamp_for(fmt)
+    clamp = recipes.clamp_for(fmt)
     return _per_block_cast(x, fmt, block_size, use_tma_aligned_col_major_sf, round_sf, use_packed_ue8m0, clamp)
 
 
@@ -52,7 +53,7 @@ def per_block_cast_with_sf_only(
     use_packed_ue8m0: bool = False,
 ) -> Tensor:
     """Return only the `sf` of `per_block_cast`."""
-    clamp = blockwise.clamp_for(fmt)
+    clamp = recipes.clamp_for(fmt)
     return _per_block_cast_with_sf_only(
         x, fmt, block_size, use_tma_aligned_col_major_sf, round_sf, use_packed_ue8m0, clamp
     )
@@ -90,7 +91,7 @@ def _per_block_cast(
     clamp: float,
 ) -> tuple[Tensor, Tensor]:
     element, block = layout.element_format(fmt), layout.block_size("block_size", block_size)
-    how = blockwise.recipe(round_sf, clamp)
+    how = recipes.from_values(round_sf, clamp)
     return blockwise.cast(call, x, element, block, how, use_tma_aligned_col_major_sf, use_packed_ue8m0)
 
 
@@ -106,7 +107,7 @@ def _per_block_cast_with_sf_only(
     clamp: float,
 ) -> Tensor:
     element, block = layout.element_format(fmt), layout.block_size("block_size", block_size)
-    how = blockwise.recipe(round_sf, clamp)
+    how = recipes.from_values(round_sf, clamp)
     return blockwise.scales_only(call, x, element, block, how, use_tma_aligned_col_major_sf, use_packed_ue8m0)
 
 

@@ -3,10 +3,15 @@
 import torch
 from torch import Tensor
 
-from cann_ops_tilelang.quant import layout
-from cann_ops_tilelang.quant.formats import E4M3
-from cann_ops_tilelang.quant.types import Quantized, QuantTensor
-from cann_ops_tilelang.runtime import Call, check, operator
+from cann_ops_tilelang.codec import layout, limits
+from cann_ops_tilelang.codec.formats import E4M3
+from cann_ops_tilelang.codec.quantized import QuantTensor
+from cann_ops_tilelang.quant.ascend import per_block_cast_lossless as ascend
+from cann_ops_tilelang.quant.cpu import per_block_cast_lossless as cpu
+from cann_ops_tilelang.quant.cuda import per_block_cast_lossless as cuda
+from cann_ops_tilelang.runtime import Call, Launchers, check, operator
+
+_launch = Launchers(cpu=cpu.forward, ascend=ascend.forward, cuda=cuda.forward)
 
 
 def per_block_cast_lossless(
@@ -63,8 +68,11 @@ def _per_block_cast_lossless(
     if block[0] % source.block[0] or block[1] % source.block[1]:
         raise ValueError(f"out_block_size must be a multiple of x_block_size {source.block} on each axis, got {block}")
     dtype = layout.scale_dtype(call, round_sf, use_packed_ue8m0)
-    out_data = call.empty(*layout.data_layout(source.shape, E4M3))
-    out_sf = layout.new_scales(call, source.shape, block, dtype, use_tma_aligned_col_major_sf)
+    shape = source.shape
+    out_data = layout.codes(call, shape, E4M3)
+    target, out_sf = layout.target(call, shape, E4M3, block, out_data, dtype, use_tma_aligned_col_major_sf)
+    for each in (source.block, block):
+        limits.require_block(call, each, shape[1])
     if out_data.numel():
-        call.launch("widen_losslessly", source, Quantized(out_data, out_sf, E4M3, block, source.period))
+        _launch(call, source=source, target=target)
     return out_data, out_sf

@@ -2,8 +2,9 @@
 
 from torch import Tensor
 
-from cann_ops_tilelang.quant import blockwise, layout
-from cann_ops_tilelang.quant.types import QuantTensor
+from cann_ops_tilelang.codec import layout, recipes
+from cann_ops_tilelang.codec.quantized import QuantTensor
+from cann_ops_tilelang.quant import blockwise
 from cann_ops_tilelang.runtime import Call, operator
 
 
@@ -26,7 +27,7 @@ def per_channel_cast(
         of a word are successive groups of tokens.
     """
     data, x_sf = layout.split_pair(x) if isinstance(x, (tuple, list)) else (x, None)
-    clamp = blockwise.clamp_for(fmt)
+    clamp = recipes.clamp_for(fmt)
     return _per_channel_cast(data, x_sf, fmt, num_per_tokens, round_sf, num_per_channels, use_packed_ue8m0, clamp)
 
 
@@ -45,4 +46,4 @@ def _per_channel_cast(
     x_block = None if num_per_channels is None else (1, layout.group_size("num_per_channels", num_per_channels))
     source = blockwise.source(x, x_sf, "num_per_channels", x_block)
     element, block = layout.element_format(fmt), (layout.group_size("num_per_tokens", num_per_tokens), 1)
-    return blockwise.cast(call, source, element, block, blockwise.recipe(round_sf, clamp), False, use_packed_ue8m0)
+    return blockwise.cast(call, source, element, block, recipes.from_values(round_sf, clamp), False, use_packed_ue8m0)

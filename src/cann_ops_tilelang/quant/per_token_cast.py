@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
-from cann_ops_tilelang.quant import blockwise, layout
-from cann_ops_tilelang.quant.formats import Format
-from cann_ops_tilelang.quant.types import QuantTensor
+from cann_ops_tilelang.codec import layout, recipes
+from cann_ops_tilelang.codec.formats import Format
+from cann_ops_tilelang.codec.quantized import QuantTensor
+from cann_ops_tilelang.quant import blockwise
 from cann_ops_tilelang.runtime import Call, operator
 from cann_ops_tilelang.runtime.call import choose_backend
 
@@ -27,13 +28,14 @@ def per_token_cast(
         x: `(tokens, hidden)` in bf16, fp16 or fp32; or a quantized pair, which is read as its fp32 values.
         x_block_size: The blocks of `x`, given exactly when it is a pair.
         stochastic_cast: Round each magnitude up with a probability equal to its distance from the value below, in
-            steps. The random number is a hash of the element's position, so a call repeats.
+            steps. The random number is a hash of the element's position and of all values in its group. So a call
+            repeats, and over calls in which anything in the group changes, each element is unbiased.
         out: Contiguous `(data, sf)` to fill and return, so the scales cannot be column-major. Packed scales may be
             given as their bytes in uint8; they are returned as words.
     """
     data, x_sf = layout.split_pair(x) if isinstance(x, (tuple, list)) else (x, None)
     flags = use_tma_aligned_col_major_sf, round_sf, use_packed_ue8m0, stochastic_cast
-    arguments = data, x_sf, fmt, num_per_channels, x_block_size, *flags, blockwise.clamp_for(fmt)
+    arguments = data, x_sf, fmt, num_per_channels, x_block_size, *flags, recipes.clamp_for(fmt)
     if out is None:
         return _per_token_cast(*arguments)
     out_data, out_sf = layout.split_pair(out, "out")
@@ -53,7 +55,7 @@ def per_token_cast_with_sf_only(
 ) -> Tensor:
     """Return only the `sf` of `per_token_cast`, in `out_sf` if that is given."""
     flags = use_tma_aligned_col_major_sf, round_sf, use_packed_ue8m0
-    arguments = x, fmt, num_per_channels, *flags, blockwise.clamp_for(fmt)
+    arguments = x, fmt, num_per_channels, *flags, recipes.clamp_for(fmt)
     if out_sf is None:
         return _per_token_cast_with_sf_only(*arguments)
     out_sf = _as_words("out_sf", out_sf, use_packed_ue8m0)
@@ -99,7 +101,7 @@ def _per_token_cast(
     clamp: float,
 ) -> tuple[Tensor, Tensor]:
     source = blockwise.source(x, x_sf, "x_block_size", x_block_size)
-    how = blockwise.recipe(round_sf, clamp, stochastic_cast)
+    how = recipes.from_values(round_sf, clamp, stochastic_cast)
     element, block = _groups(fmt, num_per_channels)
     return blockwise.cast(call, source, element, block, how, use_tma_aligned_col_major_sf, use_packed_ue8m0)
 
@@ -121,7 +123,7 @@ def _per_token_cast_out(
     out_sf: Tensor,
 ) -> None:
     source = blockwise.source(x, x_sf, "x_block_size", x_block_size)
-    how = blockwise.recipe(round_sf, clamp, stochastic_cast)
+    how = recipes.from_values(round_sf, clamp, stochastic_cast)
     element, block = _groups(fmt, num_per_channels)
     blockwise.cast(call, source, element, block, how, use_tma_aligned_col_major_sf, use_packed_ue8m0, (out, out_sf))
 
@@ -137,7 +139,7 @@ def _per_token_cast_with_sf_only(
     use_packed_ue8m0: bool,
     clamp: float,
 ) -> Tensor:
-    (element, block), how = _groups(fmt, num_per_channels), blockwise.recipe(round_sf, clamp)
+    (element, block), how = _groups(fmt, num_per_channels), recipes.from_values(round_sf, clamp)
     return blockwise.scales_only(call, x, element, block, how, use_tma_aligned_col_major_sf, use_packed_ue8m0)
 
 
@@ -153,7 +155,7 @@ def _per_token_cast_with_sf_only_out(
     clamp: float,
     out_sf: Tensor,
 ) -> None:
-    (element, block), how = _groups(fmt, num_per_channels), blockwise.recipe(round_sf, clamp)
+    (element, block), how = _groups(fmt, num_per_channels), recipes.from_values(round_sf, clamp)
     blockwise.scales_only(call, x, element, block, how, use_tma_aligned_col_major_sf, use_packed_ue8m0, out_sf)
 
 

@@ -2,7 +2,9 @@
 
 from torch import Tensor
 
-from cann_ops_tilelang.quant import blockwise, layout
+from cann_ops_tilelang.codec import layout, recipes
+from cann_ops_tilelang.codec.quantized import Target
+from cann_ops_tilelang.quant import blockwise
 from cann_ops_tilelang.runtime import Call, operator
 
 
@@ -15,7 +17,7 @@ def per_token_cast_and_cast_back(x: Tensor, fmt: str, num_per_channels: int, rou
         num_per_channels: The size of a group. The last of a row may be short.
         round_sf: Round each scale up to a power of two.
     """
-    _per_token_cast_and_cast_back(x, fmt, num_per_channels, round_sf, blockwise.clamp_for(fmt))
+    _per_token_cast_and_cast_back(x, fmt, num_per_channels, round_sf, recipes.clamp_for(fmt))
 
 
 @operator("x")
@@ -26,5 +28,5 @@ def _per_token_cast_and_cast_back(
     element, group = layout.element_format(fmt), layout.group_size("num_per_channels", num_per_channels)
     if not x.is_contiguous() and ((columns > 1 and x.stride(1) != 1) or (rows > 1 and x.stride(0) < columns)):
         raise ValueError(f"x is written, so its rows must be contiguous and apart, got strides {x.stride()}")
-    if x.numel():
-        call.launch("round_trip", x, element, group, blockwise.recipe(round_sf, clamp))
+    target = Target((rows, columns), element, (1, group), rows, x, None)
+    blockwise.quantize(call, x, target, recipes.from_values(round_sf, clamp))

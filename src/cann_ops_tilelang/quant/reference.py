@@ -15,10 +15,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cann_ops_tilelang import config
-from cann_ops_tilelang.quant import blockwise, layout, mx_arguments
+from cann_ops_tilelang.codec import layout, recipes, stochastic
+from cann_ops_tilelang.codec.formats import E2M1, E4M3, E5M2, Format, Rounding
+from cann_ops_tilelang.codec.quantized import QuantTensor
+from cann_ops_tilelang.quant import mx_arguments
 from cann_ops_tilelang.quant.cast_back import OUTPUT_DTYPES
-from cann_ops_tilelang.quant.formats import E2M1, E4M3, E5M2, Format, Rounding
-from cann_ops_tilelang.quant.types import QuantTensor
 
 _backend: ContextVar[str | None] = ContextVar("backend", default=None)
 
@@ -49,7 +50,7 @@ def per_block_cast(
 ) -> QuantTensor:
     """See `cann_ops_tilelang.per_block_cast`."""
     element = layout.element_format(fmt)
-    amax = _block_maxima(x.float().abs(), block_size).clamp_min(blockwise.clamp_for(fmt))
+    amax = _block_maxima(x.float().abs(), block_size).clamp_min(recipes.clamp_for(fmt))
     largest = torch.full_like(amax, element.largest)  # PyTorch may divide by a scalar through its reciprocal
     if round_sf:
         sf = torch.exp2(_ceil_log2(amax.double() / element.largest)).float()
@@ -236,8 +237,11 @@ def dynamic_mx_dequant(
     return product.to(out_dtype).contiguous()
 
 
-def encode(values: Tensor, element: Format, rounding: Rounding = "rint") -> Tensor:
-    """Return the code of each value as a uint8. Magnitudes saturate, and NaN gives 0."""
+def encode(values: Tensor, element: Format, rounding: Rounding = "rint", uniform: Tensor | float = 0) -> Tensor:
+    """Return the code of each value as a uint8. Magnitudes saturate, and NaN gives 0.
+
+    `uniform` has the random numbers for stochastic rounding.
+    """
     table = _magnitudes(element)
     table = table[table <= element.largest]
     values = torch.where(values.isnan(), 0, values.double()).contiguous()
@@ -251,7 +255,7 @@ def encode(values: Tensor, element: Format, rounding: Rounding = "rint") -> Tens
     elif rounding == "floor":
         goes_up = is_negative & (fraction > 0)
     else:
-        goes_up = _uniform(values.numel()).view(values.shape) < fraction
+        goes_up = uniform < fraction
     return (below + goes_up + is_negative * len(_magnitudes(element))).to(torch.uint8)
 
 
@@ -304,12 +308,18 @@ def _magnitudes(element: Format) -> Tensor:
     return torch.tensor(values, dtype=torch.float64)
 
 
-def _uniform(count: int) -> Tensor:
-    state = (torch.arange(count) + 0x9E3779B9) % 2**32
-    state ^= state * 2**13 % 2**32
-    state ^= state // 2**17
-    state ^= state * 2**5 % 2**32
-    return (state % 2**23).double() / 2**23
+def _uniform(x: Tensor, width: int) -> Tensor:
+    """Return the numbers that `codec.stochastic` defines, over 2^23. An int64 product wraps, and keeps its low bits."""
+
+    def fold(words: Tensor, shift: int) -> Tensor:
+        return (words % 2**32) ^ (words % 2**32 >> shift)
+
+    keys = (2 * torch.arange(x.numel()).view(x.shape) + 1) * stochastic.GOLDEN
+    terms = fold(fold(x.float().view(torch.int32).long(), 16) * keys, 16)
+    blocks = torch.arange(x.shape[1]) // width
+    digests = torch.zeros_like(terms).index_add_(1, blocks, terms)[:, blocks]
+    mixed = fold(fold(digests + keys, 16) * stochastic.FIRST_FACTOR, 13) * stochastic.SECOND_FACTOR
+    return (mixed % 2**32 >> 32 - stochastic.NUMBER_BITS).double() / 2**stochastic.NUMBER_BITS
 
 
 def _values(x: Tensor | QuantTensor, block: tuple[int, int] | None) -> Tensor:
@@ -323,7 +333,9 @@ def _values(x: Tensor | QuantTensor, block: tuple[int, int] | None) -> Tensor:
 def _scale_and_encode(
     x: Tensor, multiplier: Tensor, block: tuple[int, int], element: Format, rounding: Rounding
 ) -> Tensor:
-    return _store_codes(encode(x.float() * _repeat(multiplier, block, x.shape), element, rounding), element, torch.int8)
+    uniform = _uniform(x, block[1]) if rounding == "stochastic" else 0
+    codes = encode(x.float() * _repeat(multiplier, block, x.shape), element, rounding, uniform)
+    return _store_codes(codes, element, torch.int8)
 
 
 def _store_codes(codes: Tensor, element: Format, packed_dtype: torch.dtype) -> Tensor:

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 from cann_ops_tilelang.engram import cases as engram
 from cann_ops_tilelang.evaluation.case import Case, Operator
-from cann_ops_tilelang.evaluation.cases import quant
 from cann_ops_tilelang.mhc import cases as mhc
+from cann_ops_tilelang.quant import cases as quant
 
 OPERATORS = {operator.name: operator for family in (engram, mhc, quant) for operator in family.OPERATORS}
 

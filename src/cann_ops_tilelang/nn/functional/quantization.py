@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from cann_ops_tilelang import quant
+from cann_ops_tilelang.codec import layout
 from cann_ops_tilelang.nn.functional.common import flat, shape_of, shaped
-from cann_ops_tilelang.quant import layout
 from cann_ops_tilelang.quant.cast_back import OUTPUT_DTYPES
 from cann_ops_tilelang.runtime import check
 

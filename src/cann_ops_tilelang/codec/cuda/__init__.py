@@ -1,0 +1,1 @@
+"""The steps of a cast and of a decode on CUDA."""

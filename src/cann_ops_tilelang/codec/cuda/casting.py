@@ -1,0 +1,116 @@
+"""The steps of a cast that follow its producer. A kernel that `launching.cast` can run has this form:
+
+@T.prim_func
+def kernel(factor: T.float32) -> None:
+    x, target = matrices.parameters("x", kind), casting.parameters(cast)
+    with T.Kernel(target.blocks, threads=cast.tiling.threads) as block:
+        casting.run(target, block, open_producer)
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from cann_ops_tilelang.backends.cuda import dialect as C
+from cann_ops_tilelang.backends.cuda.language import T
+from cann_ops_tilelang.backends.deferred import builder
+from cann_ops_tilelang.codec.cuda import elements, matrices, producers, scales, stochastic, teams
+from cann_ops_tilelang.codec.cuda.producers import Producer
+from cann_ops_tilelang.codec.cuda.variants import Cast
+
+
+@dataclass(frozen=True)
+class Parameters:
+    """The codec's part of a kernel's parameters. A tensor that the cast has no use for is `None`."""
+
+    cast: Cast
+    data: C.Buffer
+    sf: Any
+    """Its `scales.Stored`."""
+    width: C.Expr
+    bound: C.Expr
+    grid: teams.Grid
+
+    @property
+    def blocks(self) -> C.Expr:
+        """The blocks of threads in a launch."""
+        return self.grid.batches * self.grid.tiles_down * self.grid.tiles_across
+
+    @property
+    def count(self) -> int:
+        """The scales of a pack."""
+        return self.cast.tiling.pack if self.cast.scales.by_column else 1
+
+
+def parameters(cast: Cast) -> Parameters:
+    """Append them to the kernel that is being traced, whose own must have other names."""
+    data = builder.arg("data", T.Tensor(C.sizes("data_size"), "uint8")) if cast.writes == "codes" else None
+    sf = None if cast.writes == "values" else scales.parameters("sf", cast.scales)
+    width, bound = builder.arg("width", T.int64()), builder.arg("bound", T.float32())
+    return Parameters(cast, data, sf, width, bound, teams.grid_parameters())
+
+
+@T.macro
+def run(target: Parameters, block: C.Expr, open_producer: producers.Open, rounded: Any = None) -> None:
+    """Do the part of one block of threads. A cast that writes values does so to the `Matrix` that is `rounded`."""
+    cast, tiling = target.cast, target.cast.tiling
+    if cast.rounding == "rint":  # the other rules need the registers
+        T.annotate_min_blocks_per_sm(tiling.least_blocks)
+    packs = matrices.Packs(tiling.pack, cast.aligned, target.width)
+    team = teams.join(block, tiling, target.grid, packs)
+    producer = open_producer(packs, team.slots)
+    teams.hold(team, producer)
+    is_given, is_stochastic = cast.scaling.startswith("given"), cast.rounding == "stochastic"
+    digest = T.alloc_local((1,), "uint32") if is_stochastic and not cast.scales.by_column else None
+    factors, multipliers = _read_scales(target, team) if is_given else _find_scales(target, team, producer, digest)
+
+    if cast.writes != "scales":
+        for step in team.steps():
+            teams.reach(team, producer, step)
+            row, pack, is_inside = team.position(step)
+            if is_inside:
+                values = producer.values(team.slot(step))
+                uniforms = stochastic.uniforms(digest, values, packs, row, pack) if is_stochastic else None
+                codes = elements.encode(values, multipliers, cast.element, cast.rounding, uniforms)
+                if cast.writes == "codes":
+                    matrices.store(target.data, target.width, packs, row, pack, codes)
+                else:
+                    elements.decode(values, codes, 0, cast.element)
+                    for i in T.unroll(tiling.pack):
+                        values[i] *= factors[i % target.count]
+                    matrices.store(rounded.memory, rounded.pitch, packs, row, pack, values)
+
+
+@T.macro
+def _find_scales(target: Parameters, team: teams.Team, producer: Producer, digest: C.Buffer) -> tuple[C.Buffer, ...]:
+    """Return the scales and the multipliers, and fill `digest` if there is one."""
+    cast, count = target.cast, target.count
+    peaks = T.alloc_local((count,), "uint32")  # as integers, so that NaN is the largest
+    T.clear(peaks)
+    if digest is not None:
+        T.clear(digest)
+    for step in team.steps():
+        teams.reach(team, producer, step)
+        values = producer.values(team.slot(step))
+        for i in T.unroll(cast.tiling.pack):
+            peaks[i % count] = T.max(peaks[i % count], C.bits(values[i]) & elements.MAGNITUDE)
+        if digest is not None:
+            row, pack, is_inside = team.position(step)
+            if is_inside:
+                stochastic.add_terms(digest, values, team.packs, row, pack)
+    if digest is not None:
+        teams.add_up(team, digest)
+    return teams.agree(
+        team, peaks, lambda peak: scales.from_peak(peak, cast.element, cast.scaling, target.bound), target.sf
+    )
+
+
+@T.macro
+def _read_scales(target: Parameters, team: teams.Team) -> tuple[None, C.Buffer]:
+    cast, count = target.cast, target.count
+    multipliers = C.floats(count)
+    T.clear(multipliers)
+    for k in T.unroll(count):
+        if team.i < team.grid.scales_down and team.j * count + k < team.grid.scales_across:
+            entry = target.sf.fetch(team.i, team.j * count + k)
+            multipliers[k] = C.from_bits(scales.multiplier_of(scales.expand(entry, cast.scales), cast.scaling))
+    return None, multipliers
