@@ -1,5 +1,6 @@
 """From a TileLang kernel to a C++ file and the description of its arguments. Only a cache miss imports this."""
 
+import itertools
 import re
 from typing import Any
 
@@ -22,6 +23,11 @@ _PASSES = {
 
 # The generator declares every helper again with C linkage, which overloads and templates cannot have.
 _DECLARATION = re.compile(r'#ifdef __cplusplus\nextern "C"\n#endif\n.*\);\n')
+
+_ARRAY = re.compile(r"^ +(?P<type>\w[\w ]*) \w+\[(?P<length>\d+)\];$", re.MULTILINE)
+_VECTOR_TYPES = "float2", "int32_t2", "int16_t2", "int8_t2"
+_WIDE_TYPES = "double", "int64_t", "uint64_t"
+_STACK_BYTES = 16 << 10  # a thread's whole stack may be as small as 64 KiB
 
 _ENTRY = """
 __attribute__((flatten)) static void run(const tl::Argument* arguments, int64_t task) {{
@@ -50,7 +56,24 @@ def lower(definition: Definition, lanes: int) -> tuple[str, Signature]:
     task = function.params[0].name
     arguments = ", ".join("task" if name == task else f"arguments[{names.index(name)}]" for name in used)
     entry = _ENTRY.format(kernel=kernel.attrs["global_symbol"], arguments=arguments)
-    return _DECLARATION.sub("", lowered.kernel_source) + entry, signature
+    return _spare_stack(_DECLARATION.sub("", lowered.kernel_source), lanes) + entry, signature
+
+
+def _spare_stack(source: str, lanes: int) -> str:
+    """Leave the smallest local arrays on the stack, and make the others thread-local, which puts them on the heap."""
+
+    def most_bytes(array: re.Match[str]) -> int:
+        return int(array["length"]) * (
+            4 * lanes if array["type"] in _VECTOR_TYPES else 8 if array["type"] in _WIDE_TYPES else 4
+        )
+
+    arrays = sorted(_ARRAY.finditer(source), key=most_bytes)
+    totals = itertools.accumulate(map(most_bytes, arrays))
+    moved = {array.start() for array, total in zip(arrays, totals, strict=True) if total > _STACK_BYTES}
+    return _ARRAY.sub(
+        lambda array: f"  alignas(64) static thread_local {array[0].lstrip()}" if array.start() in moved else array[0],
+        source,
+    )
 
 
 def _describe(function: Any, used: list[str]) -> tuple[Signature, list[str]]:
