@@ -6,6 +6,7 @@ from torch import Tensor
 from cann_ops_tilelang.backends import cpu
 from cann_ops_tilelang.backends.cpu import dialect as V
 from cann_ops_tilelang.backends.cpu.language import T
+from cann_ops_tilelang.mhc.cpu.mixing import each_stream
 from cann_ops_tilelang.runtime import Call
 
 
@@ -37,7 +38,7 @@ def expand_forward(dtype: torch.dtype, streams: int) -> V.PrimFunc:
         with T.Kernel(1):
             for d, count in V.spans(hidden, V.RUN):
                 V.prefetch(x[t + 1, d], V.RUN)
-                for m in T.unroll(streams):
+                for m in each_stream(streams):
                     V.copy_run(output[t, m, d], x[t, d], count, bypasses_cache)
 
     return expand_forward
@@ -58,7 +59,7 @@ def expand_backward(dtype: torch.dtype, streams: int) -> V.PrimFunc:
             grad = T.alloc_local((1,), V.FLOATS)
             for d, count in V.vectors(hidden):
                 grad[0] = V.splat(-0.0)  # the one zero whose addition changes nothing
-                for m in T.unroll(streams):
+                for m in each_stream(streams):
                     V.prefetch(output_grad[t + 1, m, d])
                     grad[0] += V.load(output_grad[t, m, d], count)
                 V.store(x_grad[t, d], grad[0], count, bypasses_cache)

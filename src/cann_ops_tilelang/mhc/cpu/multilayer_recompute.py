@@ -9,7 +9,7 @@ from torch import Tensor
 from cann_ops_tilelang.backends import cpu
 from cann_ops_tilelang.backends.cpu import dialect as V
 from cann_ops_tilelang.backends.cpu.language import T
-from cann_ops_tilelang.mhc.cpu.mixing import collapse, next_stream
+from cann_ops_tilelang.mhc.cpu.mixing import collapse, each_stream, next_stream
 from cann_ops_tilelang.runtime import Call
 
 # The columns that pass through all layers together. Their residual stays in the first-level cache.
@@ -69,13 +69,13 @@ def recompute(dtype: torch.dtype, streams: int) -> V.PrimFunc:
         for first, run in V.pieces(length, V.RUN):
             for offset, count in V.vectors(run):
                 d = first + offset
-                for m in T.unroll(streams):
+                for m in each_stream(streams):
                     rows[m] = V.load(held[m, d], count)
                 V.store(staged[offset], collapse(pre, t, rows), V.lanes())
                 if has_output:
                     V.prefetch(x[t, start + d + length])
                     layer_output = V.load(x[t, start + d], count)
-                    for j in T.unroll(streams):
+                    for j in each_stream(streams):
                         V.store(held[j, d], next_stream(post, comb, t, j, layer_output, rows), count)
             V.copy_run(layer_input[t, start + first], staged[0], run, bypasses_cache)
             if has_output:
@@ -95,7 +95,7 @@ def recompute(dtype: torch.dtype, streams: int) -> V.PrimFunc:
             held = T.alloc_local((streams, columns), element)
             for start, length in V.pieces(hidden, columns):
                 for d, count in V.vectors(length):
-                    for m in T.unroll(streams):
+                    for m in each_stream(streams):
                         V.prefetch(initial_residual[t + 1, m, start + d])
                         V.copy(held[m, d], initial_residual[t, m, start + d], count)
                 for index in T.serial(outputs):

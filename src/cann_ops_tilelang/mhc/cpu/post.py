@@ -6,7 +6,7 @@ from torch import Tensor
 from cann_ops_tilelang.backends import cpu
 from cann_ops_tilelang.backends.cpu import dialect as V
 from cann_ops_tilelang.backends.cpu.language import T
-from cann_ops_tilelang.mhc.cpu.mixing import collapse, next_stream
+from cann_ops_tilelang.mhc.cpu.mixing import collapse, each_stream, next_stream
 from cann_ops_tilelang.runtime import Call
 
 
@@ -60,10 +60,10 @@ def post_forward(dtype: torch.dtype, streams: int) -> V.PrimFunc:
                 for d, count in V.vectors(length):
                     V.prefetch(x[t + 1, start + d])
                     layer_output = V.load(x[t, start + d], count)
-                    for i in T.unroll(streams):
+                    for i in each_stream(streams):
                         V.prefetch(residual[t + 1, i, start + d])
                         rows[i] = V.load(residual[t, i, start + d], count)
-                    for j in T.unroll(streams):
+                    for j in each_stream(streams):
                         V.store(
                             staged[j, d], next_stream(post_layer_mix, comb_res_mix, t, j, layer_output, rows), V.lanes()
                         )
@@ -92,18 +92,18 @@ def post_backward(dtype: torch.dtype, streams: int) -> V.PrimFunc:
         is_stream: bool,
     ) -> None:
         grads, sums = T.alloc_local((streams,), V.FLOATS), T.alloc_local((streams,), V.FLOATS)
-        for j in T.unroll(streams):
+        for j in each_stream(streams):
             sums[j] = V.splat(0.0)
         for d, count in V.vectors(hidden):
             V.prefetch(source[row + 1, d])
             if is_stream:
                 V.prefetch(d_o[1, row, d])  # `row` counts from token 0, so this is the next token's row of the stream
             value = V.load(source[row, d], count)
-            for j in T.unroll(streams):
+            for j in each_stream(streams):
                 grads[j] = V.load(d_o[t, j, d], count)
                 sums[j] = V.fma(value, grads[j], sums[j])
             V.store(grad_source[row, d], collapse(weights, row, grads), count, bypasses_cache)
-        for j in T.unroll(streams):
+        for j in each_stream(streams):
             grad_weights[row, j] = V.total(sums[j])
 
     @T.prim_func

@@ -6,7 +6,7 @@ from torch import Tensor
 from cann_ops_tilelang.backends import cpu
 from cann_ops_tilelang.backends.cpu import dialect as V
 from cann_ops_tilelang.backends.cpu.language import T
-from cann_ops_tilelang.mhc.cpu.mixing import apply_mix
+from cann_ops_tilelang.mhc.cpu.mixing import apply_mix, each_stream
 from cann_ops_tilelang.runtime import Call
 
 
@@ -54,17 +54,17 @@ def apply_backward(dtype: torch.dtype, streams: int) -> V.PrimFunc:
     ) -> None:
         with T.Kernel(1):
             sums = T.alloc_local((streams,), V.FLOATS)
-            for m in T.unroll(streams):
+            for m in each_stream(streams):
                 sums[m] = V.splat(0.0)
             for d, count in V.vectors(hidden):
                 V.prefetch(o_grad[t + 1, d])
                 grad = V.load(o_grad[t, d], count)
-                for m in T.unroll(streams):
+                for m in each_stream(streams):
                     V.prefetch(x[t + 1, m, d])
                     V.prefetch(x_grad[t + 1, m, d])
                     sums[m] = V.fma(grad, V.load(x[t, m, d], count), sums[m])
                     V.store(x_grad[t, m, d], V.fma(mix[t, m], grad, V.load(x_grad[t, m, d], count)), count)
-            for m in T.unroll(streams):
+            for m in each_stream(streams):
                 mix_grad[t, m] = V.total(sums[m])
 
     return apply_backward
