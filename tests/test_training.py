@@ -64,8 +64,8 @@ def test_forward_and_backward_are_one_graph_each(dynamic):
     for length in (9, 14) if dynamic else (9,):
         assert_all_close(gradients(model, batch_of(length), compiled), gradients(small(), batch_of(length)), 1e-12)
     forward, backward = graphs
-    assert "cann_ops_tilelang::mhc_post_forward" in forward
-    assert "cann_ops_tilelang::mhc_post_backward" in backward
+    assert "cann_ops_tilelang::mhc_post" in forward
+    assert "cann_ops_tilelang::mhc_post_gradients" in backward
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float32, marks=pytest.mark.level(1))], ids=str)

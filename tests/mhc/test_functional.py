@@ -1,11 +1,13 @@
 """mHC's differentiable functions."""
 
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
 import torch
 
 import cann_ops_tilelang as ops
+from cann_ops_tilelang.backends import cpu, dry_run
 from cann_ops_tilelang.nn import functional, reference
 
 from ..gradients import assert_all_close, assert_matches_float64, leaves, results_and_gradients
@@ -32,19 +34,19 @@ def inputs_of(name, leading=(3, 7), dtype=BF16, streams=4, hidden=96):
 
     residual = activation(streams, hidden)
     return {
-        "mhc_expand": {"x": activation(hidden)},
-        "mhc_mixes": projection(streams * (streams + 2), 3),
-        "mhc_pre": projection(streams * (streams + 2), 3),
-        "mhc_head": projection(streams, 1),
-        "mhc_apply_mix": {"residual": residual, "pre": mix(streams)},
-        "mhc_post": {
+        "mhc_expand": lambda: {"x": activation(hidden)},
+        "mhc_mixes": lambda: projection(streams * (streams + 2), 3),
+        "mhc_pre": lambda: projection(streams * (streams + 2), 3),
+        "mhc_head": lambda: projection(streams, 1),
+        "mhc_apply_mix": lambda: {"residual": residual, "pre": mix(streams)},
+        "mhc_post": lambda: {
             "x": activation(hidden),
             "residual": residual,
             "post": mix(streams),
             "comb": mix(streams, streams),
         },
-        "sinkhorn": {"logits": 4 * mix(streams, streams)},
-    }[name]
+        "sinkhorn": lambda: {"logits": 4 * mix(streams, streams)},
+    }[name]()
 
 
 def pair_of(name):
@@ -156,13 +158,6 @@ def test_no_copy_of_an_activation_is_saved(name, activations):
     assert sum(tensor.nbytes for tensor in saved if tensor.data_ptr() not in given) <= 64 * 80 * 4
 
 
-def test_a_second_derivative_is_refused():
-    inputs = leaves(inputs_of("mhc_post"))
-    (gradient,) = torch.autograd.grad(functional.mhc_post(**inputs).square().sum(), inputs["x"], create_graph=True)
-    with pytest.raises(RuntimeError, match="differentiate twice"):
-        gradient.sum().backward()
-
-
 @pytest.mark.parametrize("dtype", [BF16, torch.float16])
 def test_parameters_may_be_narrow(dtype):
     inputs = inputs_of("mhc_pre")
@@ -201,3 +196,75 @@ def test_a_bad_tensor_is_named(name, change, error):
 def test_a_bad_option_is_named(name, option, value, error):
     with pytest.raises(error, match=f"^{option} must"):
         getattr(functional, name)(**inputs_of(name), **{option: value})
+
+
+def kernels_wanted(backend, name, inputs, **options):
+    """Return the kernels that a call asks for, and its refusal."""
+    with nullcontext() if backend == "cpu" else ops.simulate(backend), dry_run.listing() as wanted:
+        try:
+            getattr(functional, name)(**inputs, **options)
+        except NotImplementedError as refusal:
+            return wanted, str(refusal)
+    return wanted, None
+
+
+def with_a_norm(name, streams):
+    """The merge of the norm's weight is an operator of its own, and the first to run."""
+    inputs = inputs_of(name, (2,), streams=streams, hidden=1)
+    return inputs | {"norm_weight": torch.ones(streams)} if "fn" in inputs else inputs
+
+
+MOST_STREAMS = {
+    **dict.fromkeys(["mhc_mixes", "mhc_pre", "sinkhorn"], (64, 8, 16)),
+    **dict.fromkeys(["mhc_apply_mix", "mhc_head"], (1024, 32, 16)),
+    "mhc_post": (1024, 16, 16),
+    "mhc_expand": (1024, 32, 1024),
+}
+
+
+@each_function
+@pytest.mark.parametrize("backend", ["cpu", "ascend", "cuda"])
+def test_too_many_streams_to_train_are_refused_before_any_kernel(name, backend):
+    most = MOST_STREAMS[name][["cpu", "ascend", "cuda"].index(backend)]
+
+    def attempt(streams):
+        options = {"streams": streams} if name == "mhc_expand" else {}
+        return kernels_wanted(backend, name, leaves(with_a_norm(name, streams)), **options)
+
+    wanted, refusal = attempt(most + 1)
+    assert (wanted, refusal.partition(" takes ")[2]) == ([], f"a stream count of at most {most}, got {most + 1}")
+    assert attempt(most)[1] is None
+
+
+@pytest.mark.parametrize("name", ["mhc_mixes", "mhc_pre", "sinkhorn"])
+@pytest.mark.parametrize(("backend", "most_trained"), [("cpu", 1024), ("ascend", 189), ("cuda", 227)])
+def test_too_many_rounds_are_refused_before_any_kernel(name, backend, most_trained):
+    option, inputs = "iters" if name == "sinkhorn" else "sinkhorn_iters", with_a_norm(name, 4)
+    last = list(inputs)[-1]
+    for given, most in ((inputs, 1024), (inputs | leaves({last: inputs[last]}), most_trained)):
+        assert kernels_wanted(backend, name, given, **{option: most})[1] is None
+        wanted, refusal = kernels_wanted(backend, name, given, **{option: most + 1})
+        assert wanted == []
+        assert f"a round count of at most {most}" in refusal
+
+
+@each_function
+def test_a_repeated_forward_is_replayed_on_its_new_data(name, monkeypatch):
+    function, plain = pair_of(name)
+    for change in (dict, leaves):
+        for _ in range(2):
+            function(**change(inputs_of(name, dtype=FP32)))
+        with monkeypatch.context() as patch:
+            patch.delattr(cpu.Kernel, "__call__")
+            inputs = change(inputs_of(name, dtype=FP32))
+            torch.testing.assert_close(function(**inputs), plain(**inputs), rtol=1e-4, atol=1e-5)
+
+
+@each_function
+def test_no_result_and_no_gradient_is_a_view(name):
+    """Autograd adds into a gradient in place only if it is not."""
+    inputs = leaves(inputs_of(name))
+    outputs = pair_of(name)[0](**inputs)
+    outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+    gradients = torch.autograd.grad(outputs, list(inputs.values()), list(map(torch.ones_like, outputs)))
+    assert all(tensor._base is None for tensor in (*outputs, *gradients))

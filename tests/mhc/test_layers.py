@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch import distributed
 
 from cann_ops_tilelang import nn
 from cann_ops_tilelang.evaluation.compare import diff
@@ -63,3 +64,40 @@ def test_bad_sizes_are_refused(layer):
         layer(32, norm_eps=-1)
     with pytest.raises(ValueError, match=r"residual must have shape \(..., 4, 32\), got \(5, 2, 64\)"):
         layer(32)(torch.ones(5, 2, 64))
+
+
+@pytest.mark.parametrize("ranks", [2, 5])  # 5 divide no size, and leave some ranks without a shard
+@pytest.mark.parametrize("layer", [nn.HyperConnection, nn.HyperHead])
+@pytest.mark.level(1)
+def test_a_sharded_layer_starts_with_the_usual_parameters(layer, ranks):
+    from torch.distributed.fsdp import fully_shard
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    torch.manual_seed(0)
+    usual, shards = layer(8, learned_norm=True).state_dict(), []
+    for rank in range(ranks):
+        distributed.init_process_group("fake", rank=rank, world_size=ranks, store=FakeStore())
+        try:
+            # PyTorch caches shardings by mesh, so each rank of this one process needs a mesh with a name of its own.
+            mesh = distributed.init_device_mesh("cpu", (ranks,), mesh_dim_names=(f"rank {rank}",))
+            sharded = fully_shard(layer(8, learned_norm=True, device="meta"), mesh=mesh).to_empty(device="cpu")
+            torch.manual_seed(0)
+            sharded.reset_parameters()
+            shards.append({name: each.detach().to_local() for name, each in sharded.named_parameters()})
+        finally:
+            distributed.destroy_process_group()
+    joined = {name: torch.cat([shard[name] for shard in shards]) for name in usual}
+    torch.testing.assert_close(joined, dict(usual), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("layer", "options", "message"),
+    [
+        (nn.HyperConnection, {"streams": 65}, "stream count of at most 64, got 65"),
+        (nn.HyperConnection, {"sinkhorn_iters": 1025}, "round count of at most 1024, got 1025"),
+        (nn.HyperHead, {"streams": 10**6}, "stream count of at most 1024, got 1000000"),
+    ],
+)
+def test_a_layer_that_no_back_end_runs_is_not_built(layer, options, message):
+    with pytest.raises(NotImplementedError, match=f"{layer.__name__} takes a {message}"):
+        layer(8, **options)

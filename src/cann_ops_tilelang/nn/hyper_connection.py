@@ -6,11 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from cann_ops_tilelang.mhc import sinkhorn
+from cann_ops_tilelang.mhc.differentiable import head
+from cann_ops_tilelang.mhc.differentiable.mixes import Options
 from cann_ops_tilelang.mhc.logits import logit_count
 from cann_ops_tilelang.nn import functional
 from cann_ops_tilelang.nn.functional.common import shape_of
-from cann_ops_tilelang.nn.functional.mixes import Options
-from cann_ops_tilelang.runtime import check
+from cann_ops_tilelang.runtime import Limit, check
 
 _FIRST_SCALE = 0.01
 _SATURATED = 8.0  # a logit whose sigmoid is within 0.04% of one
@@ -18,6 +20,20 @@ _SATURATED = 8.0  # a logit whose sigmoid is within 0.04% of one
 
 def _logit(share: float) -> float:
     return min(math.log(share / (1 - share)), _SATURATED) if share < 1 else _SATURATED
+
+
+@torch.no_grad()
+def _assign(parameter: Tensor, values: Tensor) -> None:
+    """Set a whole parameter, of which this rank may hold only a shard.
+
+    A write to a slice of a `DTensor` goes to a gathered copy, and its own `normal_` can give each shard the same rows.
+    """
+    if hasattr(parameter, "placements"):
+        from torch.distributed.tensor import distribute_tensor  # slow to import
+
+        sharded: Any = parameter
+        values = distribute_tensor(values, sharded.device_mesh, sharded.placements, src_data_rank=None)
+    parameter.copy_(values)
 
 
 class _Projection(nn.Module):
@@ -29,6 +45,7 @@ class _Projection(nn.Module):
         streams: int,
         logits: int,
         segments: int,
+        most_streams: Limit,
         learned_norm: bool,
         device: torch.device | str | None,
         dtype: torch.dtype | None,
@@ -36,6 +53,7 @@ class _Projection(nn.Module):
         super().__init__()
         check.count("hidden_size", hidden_size)
         check.count("streams", streams)
+        self._require(most_streams, streams)
         self.hidden_size, self.streams = hidden_size, streams
 
         def parameter(*shape: int) -> nn.Parameter:
@@ -51,7 +69,8 @@ class _Projection(nn.Module):
 
         `fn` is random, or the streams would get equal gradients and stay equal. The small `scale` mutes it.
         """
-        nn.init.normal_(self.fn, std=self.fn.shape[1] ** -0.5)
+        fn = torch.empty(self.fn.shape, dtype=self.fn.dtype, device=self.fn.device)
+        _assign(self.fn, fn.normal_(std=fn.shape[1] ** -0.5))
         nn.init.constant_(self.base, _logit(1 / self.streams))
         nn.init.constant_(self.scale, _FIRST_SCALE)
         if self.norm_weight is not None:
@@ -59,6 +78,11 @@ class _Projection(nn.Module):
 
     def extra_repr(self) -> str:
         return f"{self.hidden_size}, streams={self.streams}"
+
+    def _require(self, limit: Limit, value: int) -> None:
+        """Refuse what no back end takes. The layer may still move to any of them."""
+        if value > (most := max(limit.cpu, limit.ascend, limit.cuda)):
+            raise NotImplementedError(f"{type(self).__name__} takes a {limit.what} of at most {most}, got {value}")
 
     def _inputs(self, residual: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         if shape_of("residual", residual)[-2:] != (self.streams, self.hidden_size):
@@ -93,17 +117,19 @@ class HyperConnection(_Projection):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(hidden_size, streams, logit_count(streams), 3, learned_norm, device, dtype)
+        super().__init__(hidden_size, streams, logit_count(streams), 3, sinkhorn.STREAMS, learned_norm, device, dtype)
         Options(sinkhorn_iters, post_mult, eps, norm_eps).checked()
+        self._require(sinkhorn.ROUNDS, sinkhorn_iters)
         self.sinkhorn_iters, self.post_mult, self.eps, self.norm_eps = sinkhorn_iters, post_mult, eps, norm_eps
         self.reset_parameters()
 
-    @torch.no_grad()
     def reset_parameters(self) -> None:
         """Also start with `post` at one and `comb` near the identity."""
         super().reset_parameters()
-        self.base[self.streams : 2 * self.streams] = _logit(1 / self.post_mult)
-        self.base[2 * self.streams :].view(self.streams, self.streams).fill_(-_SATURATED).diagonal().zero_()
+        streams = range(self.streams)
+        pre, post = [_logit(1 / self.streams)] * self.streams, [_logit(1 / self.post_mult)] * self.streams
+        comb = [0.0 if source == target else -_SATURATED for source in streams for target in streams]
+        _assign(self.base, torch.tensor([*pre, *post, *comb], dtype=self.base.dtype, device=self.base.device))
 
     def forward(self, residual: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Return `(post, comb, layer_input)`."""
@@ -138,7 +164,7 @@ class HyperHead(_Projection):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(hidden_size, streams, streams, 1, learned_norm, device, dtype)
+        super().__init__(hidden_size, streams, streams, 1, head.STREAMS, learned_norm, device, dtype)
         check.not_negative("eps", eps)
         check.not_negative("norm_eps", norm_eps)
         self.eps, self.norm_eps = eps, norm_eps

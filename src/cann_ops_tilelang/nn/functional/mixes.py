@@ -1,35 +1,15 @@
 """The functions that compute mixes from the residual."""
 
-from typing import Any, NamedTuple
-
 import torch
 from torch import Tensor
 
-from cann_ops_tilelang import mhc
+from cann_ops_tilelang.mhc import sinkhorn as rounds
+from cann_ops_tilelang.mhc.differentiable import head, matrices, mixes, projection
+from cann_ops_tilelang.mhc.differentiable.mixes import Options
 from cann_ops_tilelang.mhc.logits import logit_count
-from cann_ops_tilelang.nn.functional.common import converted, flat, gradient, needs_gradient, save, shape_of, streams_of
-from cann_ops_tilelang.nn.functional.projection import merged, project, project_backward, sums
-from cann_ops_tilelang.nn.functional.streams import collapse, collapse_backward
-from cann_ops_tilelang.runtime import check
-from cann_ops_tilelang.runtime.buffers import new_buffer
+from cann_ops_tilelang.nn.functional.common import converted, needs_gradient, shape_of, streams_of
+from cann_ops_tilelang.runtime import Call, check
 from cann_ops_tilelang.runtime.call import choose_backend
-
-
-class Options(NamedTuple):
-    """The scalars of the mixes."""
-
-    sinkhorn_iters: int
-    post_mult: float
-    eps: float
-    norm_eps: float
-
-    def checked(self) -> "Options":
-        """Refuse here, under the caller's names, what an operator would refuse later."""
-        check.count("sinkhorn_iters", self.sinkhorn_iters)
-        check.positive("post_mult", self.post_mult)
-        check.not_negative("eps", self.eps)
-        check.not_negative("norm_eps", self.norm_eps)
-        return self
 
 
 def mhc_mixes(
@@ -61,9 +41,8 @@ def mhc_mixes(
         norm_weight: `(M * hidden,)`, if the norm has a weight.
     """
     options = Options(sinkhorn_iters, post_mult, eps, norm_eps).checked()
-    parameters = _parameters(residual, fn, scale, base, norm_weight, is_head=False)
-    post, comb, pre = _Mixes.apply(residual, *parameters, *options, False)
-    return pre, post, comb
+    fn, scale, base = _mix_parameters("mhc_mixes", residual, fn, scale, base, norm_weight, sinkhorn_iters)
+    return mixes.mhc_mixes(residual, fn, scale, base, *options)[:3]
 
 
 def mhc_pre(
@@ -83,18 +62,10 @@ def mhc_pre(
     It is faster than the two calls. Where no gradient is wanted, all that follows the projection is one kernel.
     """
     options = Options(sinkhorn_iters, post_mult, eps, norm_eps).checked()
-    fn, scale, base = _parameters(residual, fn, scale, base, norm_weight, is_head=False)
+    fn, scale, base = _mix_parameters("mhc_pre", residual, fn, scale, base, norm_weight, sinkhorn_iters)
     if needs_gradient(residual, fn, scale, base):
-        return _Mixes.apply(residual, fn, scale, base, *options, True)
-    *leading, streams, hidden = residual.shape
-    rows = flat(residual, 2).contiguous()
-    out_mul, sqrsum = sums(rows, fn)
-    post, comb = fn.new_empty((*leading, streams)), fn.new_empty((*leading, streams, streams))
-    layer_input = new_buffer(residual, (*leading, hidden))
-    inputs = out_mul[:, :, 0], sqrsum[:, :, 0], scale, base, rows
-    outputs = flat(post, 1), flat(comb, 2).flatten(1), flat(layer_input, 1)
-    mhc.mhc_pre_big_fuse(*inputs, *outputs, norm_eps, eps, eps, post_mult, sinkhorn_iters)
-    return post, comb, layer_input
+        return mixes.mhc_pre(residual, fn, scale, base, *options)[:3]
+    return mixes.mhc_pre_fused(residual, fn, scale, base, *options)
 
 
 def mhc_head(
@@ -113,127 +84,52 @@ def mhc_head(
     """
     check.not_negative("eps", eps)
     check.not_negative("norm_eps", norm_eps)
-    return _Head.apply(residual, *_parameters(residual, fn, scale, base, norm_weight, is_head=True), eps, norm_eps)
+    _, streams, hidden = streams_of("residual", residual)
+    fn, scale, base, norm_weight = _in_fp32(fn, scale, base, norm_weight, streams, streams * hidden, segments=1)
+    head.STREAMS.require_for(residual, "mhc_head", streams)
+    return head.mhc_head(residual, _merged(fn, norm_weight), scale, base, eps, norm_eps)[0]
 
 
 def sinkhorn(logits: Tensor, iters: int = 20, eps: float = 1e-6) -> Tensor:
     """Return nearly doubly stochastic fp32 matrices for `(..., M, M)` logits. `mhc_sinkhorn_forward` has the steps."""
-    check.count("iters", iters)
-    shape = shape_of("logits", logits)
-    if len(shape) < 2 or shape[-1] != shape[-2] or not shape[-1]:
-        raise ValueError(f"logits must have shape (..., M, M) with M above zero, got {tuple(shape)}")
-    return _Sinkhorn.apply(logits.float(), iters, eps)
+    shape_of("logits", logits)
+    streams = matrices.check_matrices(logits, iters, eps)
+    _require_limits("sinkhorn", logits, streams, iters, needs_gradient(logits))
+    return matrices.mhc_sinkhorn(logits.float(), iters, eps)
 
 
-def _parameters(
-    residual: Tensor, fn: Tensor, scale: Tensor, base: Tensor, norm_weight: Tensor | None, is_head: bool
+def _mix_parameters(
+    function: str, residual: Tensor, fn: Tensor, scale: Tensor, base: Tensor, norm_weight: Tensor | None, iters: int
 ) -> tuple[Tensor, Tensor, Tensor]:
     _, streams, hidden = streams_of("residual", residual)
-    logits, segments = (streams, 1) if is_head else (logit_count(streams), 3)
-    fn = converted("fn", fn, torch.float32, (logits, streams * hidden))
-    if norm_weight is not None:
-        fn = merged(fn, converted("norm_weight", norm_weight, torch.float32, (streams * hidden,)))
-    return fn, converted("scale", scale, torch.float32, (segments,)), converted("base", base, torch.float32, (logits,))
+    fn, scale, base, norm_weight = _in_fp32(
+        fn, scale, base, norm_weight, logit_count(streams), streams * hidden, segments=3
+    )
+    is_trained = needs_gradient(residual, fn, scale, base) or (norm_weight is not None and needs_gradient(norm_weight))
+    _require_limits(function, residual, streams, iters, is_trained)
+    return _merged(fn, norm_weight), scale, base
 
 
-def _normalized(logits: Tensor, iters: int, eps: float) -> Tensor:
-    result = logits.new_empty(logits.shape)
-    mhc.mhc_sinkhorn_forward(flat(logits, 2), flat(result, 2), iters, eps)
-    return result
-
-
-def _normalized_backward(grad: Tensor, logits: Tensor, iters: int, eps: float) -> Tensor:
-    grad_logits = grad.new_empty(logits.shape)
-    mhc.mhc_sinkhorn_backward(flat(grad, 2), flat(logits, 2), flat(grad_logits, 2), iters, eps)
-    return grad_logits
-
-
-class _Sinkhorn(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, logits: Tensor, iters: int, eps: float) -> Tensor:
-        save(ctx, logits)
-        ctx.steps = iters, eps
-        return _normalized(logits, iters, eps)
-
-    @staticmethod
-    @gradient
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        (logits,) = ctx.saved_tensors
-        return _normalized_backward(grad, logits, *ctx.steps), None, None
-
-
-class _Mixes(torch.autograd.Function):
-    """Returns `post`, `comb`, and `pre` or what it makes of the residual. Both uses of that then share a gradient."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        residual: Tensor,
-        fn: Tensor,
-        scale: Tensor,
-        base: Tensor,
-        sinkhorn_iters: int,
-        post_mult: float,
-        eps: float,
-        norm_eps: float,
-        applies: bool,
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        *leading, streams, _ = residual.shape
-        dense = residual.contiguous()
-        logits, out_mul, sqrsum = project(dense, fn, norm_eps)
-        pre, post = fn.new_empty((*leading, streams)), fn.new_empty((*leading, streams))
-        raw_comb = fn.new_empty((*leading, streams, streams))
-        mixes = flat(pre, 1), flat(post, 1), flat(raw_comb, 2).flatten(1)
-        mhc.mhc_pre_split_mixes_forward(logits, scale, base, *mixes, post_mult, eps)
-        save(ctx, residual, fn, scale, logits, out_mul, sqrsum, pre, post, raw_comb)
-        ctx.scalars = sinkhorn_iters, post_mult, eps, norm_eps, applies
-        return post, _normalized(raw_comb, sinkhorn_iters, eps), collapse(dense, pre) if applies else pre
-
-    @staticmethod
-    @gradient
-    def backward(ctx: Any, grad_post: Tensor, grad_comb: Tensor, grad_last: Tensor) -> tuple[Tensor | None, ...]:
-        residual, fn, scale, logits, out_mul, sqrsum, pre, post, raw_comb = ctx.saved_tensors
-        sinkhorn_iters, post_mult, eps, norm_eps, applies = ctx.scalars
-        residual = residual.contiguous()
-        if applies:
-            grad_residual, grad_pre = collapse_backward(grad_last, residual, pre)
-        else:
-            grad_residual, grad_pre = new_buffer(residual, residual.shape, zeroed=True), flat(grad_last, 1)
-        grad_raw_comb = flat(_normalized_backward(grad_comb, raw_comb, sinkhorn_iters, eps), 2).flatten(1)
-        grad_logits, grad_scale, grad_base = torch.empty_like(logits), fn.new_empty(3), fn.new_empty(fn.shape[0])
-        mhc.mhc_pre_split_mixes_backward(
-            *(grad_pre, flat(grad_post, 1), grad_raw_comb),
-            *(logits, flat(pre, 1), flat(post, 1), scale),
-            *(grad_logits, grad_scale, grad_base),
-            post_mult,
-            eps,
+def _require_limits(function: str, tensor: Tensor, streams: int, iters: int, is_trained: bool) -> None:
+    """Refuse before the first operator is built, also a forward whose backward would be refused."""
+    rounds.STREAMS.require_for(tensor, function, streams)
+    rounds.ROUNDS.require_for(tensor, function, iters)
+    if is_trained and not torch.compiler.is_compiling():  # a compiler cannot ask the device
+        rounds.require_backward(
+            Call(function, *choose_backend(tensor, needs_cores=False), tensor.device), streams, iters
         )
-        grad_fn = project_backward(grad_logits, residual, fn, out_mul, sqrsum, norm_eps, grad_residual)
-        return grad_residual, grad_fn, grad_scale, grad_base, None, None, None, None, None
 
 
-class _Head(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, residual: Tensor, fn: Tensor, scale: Tensor, base: Tensor, eps: float, norm_eps: float
-    ) -> Tensor:
-        dense = residual.contiguous()
-        logits, out_mul, sqrsum = project(dense, fn, norm_eps)
-        pre = torch.empty_like(logits)
-        mhc.mhc_head_compute_mix_forward(logits, scale, base, pre, eps)
-        save(ctx, residual, fn, scale, base, logits, out_mul, sqrsum, pre)
-        ctx.norm_eps = norm_eps
-        return collapse(dense, pre)
+def _in_fp32(
+    fn: Tensor, scale: Tensor, base: Tensor, norm_weight: Tensor | None, logits: int, width: int, segments: int
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    return (
+        converted("fn", fn, torch.float32, (logits, width)),
+        converted("scale", scale, torch.float32, (segments,)),
+        converted("base", base, torch.float32, (logits,)),
+        None if norm_weight is None else converted("norm_weight", norm_weight, torch.float32, (width,)),
+    )
 
-    @staticmethod
-    @gradient
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        residual, fn, scale, base, logits, out_mul, sqrsum, pre = ctx.saved_tensors
-        residual = residual.contiguous()
-        grad_residual, grad_pre = collapse_backward(grad, residual, pre)
-        partials = choose_backend(residual, needs_cores=True)[1] or 1
-        grad_logits = torch.empty_like(logits)
-        grad_scale, grad_base = fn.new_empty((partials, 1)), fn.new_empty((partials, fn.shape[0]))
-        mhc.mhc_head_compute_mix_backward(grad_pre, logits, scale, base, grad_logits, grad_scale, grad_base, partials)
-        grad_fn = project_backward(grad_logits, residual, fn, out_mul, sqrsum, ctx.norm_eps, grad_residual)
-        return grad_residual, grad_fn, grad_scale.sum(0), grad_base.sum(0), None, None
+
+def _merged(fn: Tensor, norm_weight: Tensor | None) -> Tensor:
+    return fn if norm_weight is None else projection.mhc_merge_norm(fn, norm_weight)
