@@ -66,6 +66,7 @@ def test_forward_and_backward_are_one_graph_each(dynamic):
     forward, backward = graphs
     assert "cann_ops_tilelang::mhc_post" in forward
     assert "cann_ops_tilelang::mhc_post_gradients" in backward
+    assert "cann_ops_tilelang::final_gradient" not in backward  # it would copy every gradient
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float32, marks=pytest.mark.level(1))], ids=str)

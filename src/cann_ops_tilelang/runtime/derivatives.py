@@ -8,7 +8,7 @@ import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,9 +18,25 @@ from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 
 from cann_ops_tilelang import config
+from cann_ops_tilelang.runtime.final_gradient import FinalGradient, may_be_differentiated
 from cann_ops_tilelang.runtime.parameters import listed
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
 _DEVICE_KEYS = (DispatchKey.CPU, DispatchKey.CUDA, DispatchKey.PrivateUse1)
+
+
+def hide_from_dynamo(function: _Function) -> _Function:
+    """Keep Dynamo out of a function that the dispatcher calls, and of all that this calls.
+
+    Where `torch.compile` gives up on a function, it still compiles each one called from there, a kernel's launcher too.
+    `torch.compiler.disable` would import Dynamo, and slow every call.
+    """
+    frames: Any = torch._C._dynamo.eval_frame
+    frames.set_code_exec_strategy(
+        function.__code__, frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    )
+    return function
 
 
 class AutogradKernel:
@@ -34,6 +50,7 @@ class AutogradKernel:
         self.name = registered.name().partition("::")[2]
         self.gradient: Gradient | None = None
 
+    @hide_from_dynamo
     def run(self, keys: DispatchKeySet, *arguments: Any) -> Any:
         if forward_ad._current_level >= 0:
             self._refuse_tangents(arguments)
@@ -103,6 +120,7 @@ class Gradient:
         ctx.simulated = arguments[-2] if arguments[0].is_cpu and arguments[-2] != "cpu" else None
         return returned if isinstance(returned, Tensor) else outputs
 
+    @hide_from_dynamo
     def _backward(self, ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         grads, saved = grads[: self._differentiable], ctx.saved_tensors
         with torch.no_grad(), _simulating(ctx.simulated):
@@ -110,31 +128,10 @@ class Gradient:
         gradients: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
         for position, gradient in zip(self._kernel.tensors.values(), _as_tuple(found), strict=True):
             if gradient is not None and ctx.needs_input_grad[position]:
-                if torch.is_grad_enabled():
-                    gradient = _Final.apply(self._kernel.name, gradient, *grads, *saved)
+                if may_be_differentiated():
+                    gradient = FinalGradient.apply(self._kernel.name, gradient, *grads, *saved)
                 gradients[position] = gradient
         return tuple(gradients)
-
-
-class _Final(torch.autograd.Function):
-    """Ties a gradient to all that it was computed from, and raises if it is differentiated.
-
-    `once_differentiable` does so only when the incoming gradient needs one, which is not so in a gradient penalty.
-    """
-
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(name: str, gradient: Tensor, *sources: Tensor) -> Tensor:
-        return gradient.clone()  # a view could not be written to, as clipping does
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
-        ctx.operator = inputs[0]
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> NoReturn:
-        raise NotImplementedError(f"{ctx.operator} has no second derivative")
 
 
 def _as_tuple(found: Tensor | Sequence[Tensor | None]) -> Sequence[Tensor | None]:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from cann_ops_tilelang.backends.cpu.replay import Replayer
 from cann_ops_tilelang.runtime.call import Call, FakeCall, choose_backend
-from cann_ops_tilelang.runtime.derivatives import AutogradKernel, Gradient
+from cann_ops_tilelang.runtime.derivatives import AutogradKernel, Gradient, hide_from_dynamo
 from cann_ops_tilelang.runtime.overlap import are_apart, refuse_overlap
 from cann_ops_tilelang.runtime.parameters import PAIRS, RULES, TENSORS, Rule, common_device, listed, named
 
@@ -55,6 +55,7 @@ def operator(
         pairs = [position for key, position in positions.items() if types[key] in PAIRS]
         replayer = Replayer(partial(run, Call), list(tensors.values()), pairs)
 
+        @hide_from_dynamo
         def real(*arguments: Any) -> _Result:
             if written and not are_apart(listed(tensors, arguments)):
                 refuse_overlap(named(written, arguments), named(tensors, arguments))
