@@ -1,6 +1,12 @@
+import copy
 import io
 import os
+import pickle
+import re
+import resource
 import sys
+from contextlib import contextmanager
+from pathlib import Path
 
 import psutil
 import pytest
@@ -8,7 +14,7 @@ import torch
 
 import cann_ops_tilelang as ops
 from cann_ops_tilelang import config
-from cann_ops_tilelang.backends.cpu import memory
+from cann_ops_tilelang.backends.cpu import ceilings, memory, storages
 
 MIB = 1 << 20
 
@@ -85,8 +91,107 @@ def test_ten_thousand_calls_of_changing_shapes_leave_memory_flat():
 def test_without_a_pool_results_are_pytorchs_own():
     allocate(4)
     config.set_cpu_pool_limit(0)
+    allocate(4)
+    assert memory.pooled_bytes() == 0
+
+
+def test_a_pytorch_whose_storages_are_not_understood_gets_no_pool(monkeypatch):
+    monkeypatch.setattr(storages, "_fields", lambda: None)
     assert allocate(4).untyped_storage().resizable()
     assert memory.pooled_bytes() == 0
+
+
+def regrown(tensor):
+    """FSDP frees and restores its parameters in this way."""
+    values, size = tensor.clone(), tensor.untyped_storage().nbytes()
+    assert tensor.untyped_storage().resize_(0).nbytes() == 0
+    tensor.untyped_storage().resize_(size)
+    return tensor.copy_(values)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda tensor: tensor.resize_(5000, 1024)[:3072],
+        lambda tensor: tensor.resize_(2),
+        lambda tensor: tensor.set_(tensor.untyped_storage(), 1024, (4000, 1024))[:3000],
+        lambda tensor: torch.add(torch.ones(4 * MIB, dtype=torch.uint8), 1, out=tensor.resize_(0)),
+        regrown,
+        torch.Tensor.share_memory_,
+        copy.deepcopy,
+        lambda tensor: pickle.loads(pickle.dumps(tensor)),
+        lambda tensor: torch.from_numpy(tensor.numpy()[1:]),
+    ],
+)
+def test_a_pooled_result_changes_as_any_tensor_does(change):
+    plain = torch.randint(1, 256, (3072, 1024), dtype=torch.uint8)
+    actual, expected = change(allocate(3).copy_(plain)), change(plain)
+    allocate(3).zero_()  # it takes the mapping, if that is free
+    assert torch.equal(actual, expected)
+    assert actual.untyped_storage().nbytes() == expected.untyped_storage().nbytes()
+
+
+def test_a_storage_that_is_emptied_gives_its_memory_back():
+    result = allocate(4)
+    result.untyped_storage().resize_(0)
+    assert memory.pooled_bytes() == 4 * MIB
+
+
+def kibibytes(field):
+    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/smaps_rollup").read_text())[1])
+
+
+@pytest.mark.parametrize(("temporary", "size"), [(4, 1.6), (2, 1), (4, 2.1), (10, 8.1)])
+def test_kept_results_hold_about_their_own_size(temporary, size):
+    before, kept = kibibytes("Anonymous"), []
+    for _ in range(20):
+        allocate(temporary).fill_(1)
+        kept.append(allocate(size).fill_(1))
+    ops.release_memory()
+    assert kibibytes("Anonymous") - before < 1.15 * 20 * size * 1024
+
+
+@contextmanager
+def address_space_for(mebibytes):
+    outer = resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + mebibytes * MIB, outer[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, outer)
+
+
+@pytest.mark.parametrize("size", [0.9, 300])
+def test_idle_memory_goes_back_before_a_result_fails(size):
+    allocate(900)
+    with address_space_for(16):
+        results = [allocate(size) for _ in range(int(600 / size))]
+    assert sum(result.nbytes for result in results) > 590 * MIB
+
+
+def test_under_a_limit_idle_memory_is_left_to_pytorch():
+    with address_space_for(1000):
+        allocate(900)
+        assert torch.empty(900 * MIB, dtype=torch.uint8).nbytes == 900 * MIB
+
+
+def test_the_system_may_take_all_but_the_newest_idle_pages(monkeypatch):
+    monkeypatch.setattr(ceilings, "resident", lambda: 64 * 10 * MIB)
+    before = kibibytes("LazyFree")
+    allocate(16).fill_(1)
+    allocate(8).fill_(1)
+    assert 15 * 1024 < kibibytes("LazyFree") - before < 17 * 1024
+    assert memory.pooled_bytes() == 24 * MIB
+
+
+@pytest.mark.parametrize("file", ["pod/memory.max", "memory/pod/job/memory.limit_in_bytes"])
+def test_a_containers_limit_is_found(file, tmp_path, monkeypatch):
+    for name, text in {"cgroup": "0::/pod/job\n", "pod/job/memory.max": "max\n", file: "12345\n"}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(ceilings, "_MEMBERSHIPS", tmp_path / "cgroup")
+    monkeypatch.setattr(ceilings, "_GROUPS", tmp_path)
+    assert ceilings.resident.__wrapped__() == 12345
 
 
 def test_a_pooled_result_is_an_ordinary_tensor():

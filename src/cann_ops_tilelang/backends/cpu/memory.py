@@ -14,28 +14,45 @@ from contextlib import suppress
 import torch
 
 from cann_ops_tilelang import config
+from cann_ops_tilelang.backends.cpu import ceilings, storages
 
 SMALLEST_POOLED = 1 << 20
 _HUGE_PAGE = 2 << 20
 
+# PyTorch's allocator cannot ask for idle mappings back. So they withhold from it no more than one part in this many of
+# what the process may have: the system may take the other pages whenever it needs them.
+_WITHHELD_PARTS = 64
+
+
+class _Mapping(mmap.mmap):
+    used = 0
+    """The size of the largest result that it has held, and so its resident bytes."""
+    is_reclaimable = False
+
+
 # Oldest first. A result can be freed on any thread, and by the garbage collector in the middle of the functions below,
 # so there is no lock: a mapping belongs to whoever removes it, which is one atomic step.
-_idle: list[mmap.mmap] = []
+_idle: list[_Mapping] = []
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     """Return an uninitialised, contiguous CPU tensor."""
     elements = math.prod(shape)
     size = elements * dtype.itemsize
-    if size < SMALLEST_POOLED:
+    try:
+        if size < SMALLEST_POOLED:
+            return torch.empty(shape, dtype=dtype, device="cpu")
+        if config.get_cpu_pool_limit() and storages.can_make_resizable():
+            return _lend(_reuse(size) or _map(size), elements, dtype).resize_(tuple(shape))
+    except (OSError, RuntimeError, MemoryError):
+        if size >= SMALLEST_POOLED and _idle:
+            release_memory()
+            return empty(shape, dtype)
+    release_memory()
+    try:
         return torch.empty(shape, dtype=dtype, device="cpu")
-    if not config.get_cpu_pool_limit():
-        release_memory()
-        return torch.empty(shape, dtype=dtype, device="cpu")
-    mapping = _reuse(size) or _map(size)
-    lease = memoryview(mapping)  # the storage holds it, and drops it when the last view of the tensor is gone
-    weakref.finalize(lease, _keep, mapping).atexit = False
-    return torch.frombuffer(lease, dtype=dtype, count=elements).resize_(tuple(shape))
+    except RuntimeError as error:
+        raise torch.OutOfMemoryError(f"cannot allocate a result of {size} bytes: {error}") from error
 
 
 def pooled_bytes() -> int:
@@ -52,16 +69,26 @@ def release_memory() -> None:
 os.register_at_fork(before=release_memory)
 
 
-def _serves(length: int, size: int) -> bool:
-    # A quarter of slack lets a changing token count find a mapping, without a small result holding a large one.
-    return size <= length <= size + size // 4 + _HUGE_PAGE
+def _lend(mapping: _Mapping, elements: int, dtype: torch.dtype) -> torch.Tensor:
+    mapping.used, mapping.is_reclaimable = max(mapping.used, elements * dtype.itemsize), False
+    lease = memoryview(mapping)  # the storage holds it, and drops it when the last view of the tensor is gone
+    weakref.finalize(lease, _keep, mapping).atexit = False
+    tensor = torch.frombuffer(lease, dtype=dtype, count=elements)
+    storages.make_resizable(tensor)
+    return tensor
 
 
-def _reuse(size: int) -> mmap.mmap | None:
-    return _take(sorted((mapping for mapping in reversed(_idle.copy()) if _serves(len(mapping), size)), key=len))
+def _with_slack(size: int) -> int:
+    """An eighth lets a changing token count find a mapping, without a small result holding a large one."""
+    return size + size // 8
 
 
-def _take(candidates: Iterable[mmap.mmap]) -> mmap.mmap | None:
+def _reuse(size: int) -> _Mapping | None:
+    most = _with_slack(size)
+    return _take(sorted((each for each in reversed(_idle.copy()) if size <= len(each) and each.used <= most), key=len))
+
+
+def _take(candidates: Iterable[_Mapping]) -> _Mapping | None:
     for mapping in candidates:
         with suppress(ValueError):  # another thread took it
             _idle.remove(mapping)
@@ -69,23 +96,31 @@ def _take(candidates: Iterable[mmap.mmap]) -> mmap.mmap | None:
     return None
 
 
-def _map(size: int) -> mmap.mmap:
-    length = -(-size // _HUGE_PAGE) * _HUGE_PAGE
-    # It replaces one that it can stand in for. Results that keep growing would otherwise leave one of every size.
-    _take(mapping for mapping in _idle.copy() if _serves(length, len(mapping)))
-    try:
-        mapping = mmap.mmap(-1, length, flags=mmap.MAP_PRIVATE)
-    except OSError as error:
-        raise torch.OutOfMemoryError(f"cannot allocate a result of {size} bytes: {error.strerror}") from error
+def _map(size: int) -> _Mapping:
+    # It replaces one that is a little too small. Results that keep growing would otherwise leave one of every size.
+    _take(each for each in _idle.copy() if len(each) < size <= _with_slack(each.used) + _HUGE_PAGE)
+    # Linux aligns a mapping of whole huge pages. The last stays in small ones, of which only those in use take memory.
+    whole = size // _HUGE_PAGE * _HUGE_PAGE
+    mapping = _Mapping(-1, whole + (_HUGE_PAGE if size > whole else 0), flags=mmap.MAP_PRIVATE)
     with suppress(AttributeError, OSError):  # a system without transparent huge pages
-        mapping.madvise(mmap.MADV_HUGEPAGE, 0, size // _HUGE_PAGE * _HUGE_PAGE)
+        mapping.madvise(mmap.MADV_NOHUGEPAGE)
+        mapping.madvise(mmap.MADV_HUGEPAGE, 0, whole)
     return mapping
 
 
-def _keep(mapping: mmap.mmap) -> None:
-    limit = config.get_cpu_pool_limit()
+def _keep(mapping: _Mapping) -> None:
+    limit = min(config.get_cpu_pool_limit(), ceilings.address_space() / _WITHHELD_PARTS)
     if len(mapping) <= limit:
         _idle.append(mapping)
     with suppress(IndexError):  # another thread emptied the pool
         while pooled_bytes() > limit:
             _idle.pop(0)
+    # The newest are spared, since writing to a reclaimable page costs more, above all if it is a small one.
+    spared = ceilings.resident() // _WITHHELD_PARTS
+    for each in reversed(_idle.copy()):
+        spared -= len(each)
+        if spared < 0 and not each.is_reclaimable and _take([each]):
+            with suppress(AttributeError, OSError):  # where the system has no such advice, it is unmapped instead
+                each.madvise(mmap.MADV_FREE)
+                each.is_reclaimable = True
+                _idle.insert(0, each)
