@@ -1,19 +1,24 @@
-"""Built kernels on disk. An entry is a folder of files with a list of their checksums."""
+"""Built kernels on disk: where the cache is, how large it may grow, and getting an entry from it."""
 
-import hashlib
 import json
+import math
 import os
-import shutil
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+import stat
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import platformdirs
-from filelock import FileLock
 
 from cann_ops_tilelang import config
+from cann_ops_tilelang.backends import cache_files
+from cann_ops_tilelang.backends.cache_files import checksum
 
-_CHECKSUMS = "checksums.json"
+# It is part of every key. Version 1 could store a failed build as a good one.
+_VERSION = 2
+_LIMIT_VARIABLE = "OPS_TILELANG_CACHE_LIMIT_MIB"
+_DEFAULT_LIMIT_MIB = 1024
 
 
 class CompilationRefused(RuntimeError):
@@ -30,70 +35,113 @@ class CompilationRefused(RuntimeError):
 
 
 def directory() -> Path:
-    """Return the cache's folder, which need not exist yet."""
-    chosen = os.environ.get("OPS_TILELANG_CACHE_DIR")
-    return Path(chosen).expanduser().absolute() if chosen else platformdirs.user_cache_path("ops-tilelang")
+    """Return the folder that new kernels go to, which need not exist yet."""
+    return _directories()[-1]
+
+
+def size_limit() -> int:
+    """Return the bytes beyond which a build evicts other entries."""
+    text = os.environ.get(_LIMIT_VARIABLE) or str(_DEFAULT_LIMIT_MIB)
+    with suppress(ValueError):
+        if 0 < float(text) * 2**20 < math.inf:
+            return int(float(text) * 2**20)
+    raise ValueError(f"{_LIMIT_VARIABLE} must be a positive number of MiB, got {text!r}")
 
 
 def entries() -> list[Path]:
     """Return the folder of every finished entry."""
-    return sorted(path.parent for path in directory().glob(f"*/{_CHECKSUMS}"))
+    return sorted(entry.path for entry in cache_files.entries(directory()))
+
+
+def size() -> int:
+    """Return the bytes of the finished entries."""
+    return sum(entry.size for entry in cache_files.entries(directory()))
 
 
 def digest(files: Iterable[Path]) -> str:
     """Return one hash of the files' names and contents, wherever they are installed."""
-    return _hash(json.dumps(sorted((file.name, _hash(file.read_bytes())) for file in files)).encode())
+    return checksum(json.dumps(sorted((file.name, checksum(file.read_bytes())) for file in files)).encode())
 
 
-def fetch(name: str, key: Mapping[str, object], build: Callable[[Path], None]) -> Path:
-    """Return the intact entry for `key`, first calling `build` on an empty folder if there is none.
+def is_writable(folder: Path) -> bool:
+    """Tell whether files can be made in a folder, which may first have to be made itself."""
+    if not folder.is_absolute():  # `~`, for a user who has no home
+        return False
+    existing = next(each for each in (folder, *folder.parents) if os.path.exists(each))
+    return existing.is_dir() and os.access(existing, os.W_OK | os.X_OK)
 
+
+@contextmanager
+def fetch(name: str, key: Mapping[str, object], build: Callable[[Path], None]) -> Iterator[Path]:
+    """Give the intact entry for `key`, first calling `build` on a new folder if there is none.
+
+    The entry cannot be evicted during the block, so read or load its files there. `name` starts with a back end's, and
     `key` holds everything that the files depend on, as values with a stable `repr`. Of several processes that miss at
-    once, one builds and the others wait. A hit writes nothing, so a warm cache may be read-only. While compilation is
-    switched off a miss writes nothing either, and raises an error that shows the key's `definition`, else `name`.
+    once, one builds and the others wait. A warm cache may be read-only. While compilation is switched off nothing
+    is written, and a miss raises an error that shows the key's `definition`, else `name`.
     """
-    entry = directory() / f"{name}-{_hash(repr(sorted(key.items())).encode())[:24]}"
-    if _is_intact(entry):
-        return entry
-    if not config.is_compilation_allowed():
-        raise CompilationRefused.of(key.get("definition", name), f"the cache {entry.parent}")
-    lock = FileLock(f"{entry}.lock")
-    try:
-        entry.parent.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except OSError as error:
-        raise RuntimeError(
-            f"cannot write to the kernel cache {entry.parent} ({error.strerror}); "
-            "set OPS_TILELANG_CACHE_DIR to a writable folder"
-        ) from error
-    try:
-        if not _is_intact(entry):
-            _rebuild(entry, build)
-    finally:
-        lock.release()
+    label = f"{name}-{checksum(ascii((_VERSION, sorted(key.items()))).encode())[:24]}"
+    folders = _directories()
+    with ExitStack() as holds:
+        entry = _find(folders, label, holds)
+        if config.is_compilation_allowed():
+            entry = entry or _build(folders[-1], label, build, holds)
+            cache_files.mark_used(entry)
+        if entry is None:
+            raise CompilationRefused.of(key.get("definition", name), f"the cache {folders[0]}")
+        yield entry
+
+
+def _places(folder: Path, label: str) -> tuple[Path, Path]:
+    return folder / label, folder / f"{label}.{os.geteuid()}"
+
+
+def _find(folders: Iterable[Path], label: str, holds: ExitStack) -> Path | None:
+    places = (place for folder in folders for place in _places(folder, label))
+    return next((place for place in places if cache_files.hold_if_intact(place, holds)), None)
+
+
+def _build(folder: Path, label: str, build: Callable[[Path], None], holds: ExitStack) -> Path:
+    limit = size_limit()
+    with _writing_to(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+    with cache_files.build_lock(folder / label):
+        if entry := _find([folder], label, holds):
+            return entry
+        with _writing_to(folder):
+            partial = cache_files.start_build(folder / label, holds)
+        build(partial)
+        # A process that could not have the lock may have been faster.
+        entry = _find([folder], label, holds) or cache_files.publish(partial, _places(folder, label))
+    cache_files.evict(folder, limit)
     return entry
 
 
-def _rebuild(entry: Path, build: Callable[[Path], None]) -> None:
-    # New files rather than overwritten ones: another process may have the old library mapped.
-    with suppress(FileNotFoundError):
-        shutil.rmtree(entry)
-    entry.mkdir()
-    build(entry)
-    # The checksums come last, so an interrupted build counts as damaged.
-    (entry / _CHECKSUMS).write_text(json.dumps(_checksums(entry)))
-
-
-def _is_intact(entry: Path) -> bool:
+@contextmanager
+def _writing_to(folder: Path) -> Iterator[None]:
     try:
-        return json.loads((entry / _CHECKSUMS).read_bytes()) == _checksums(entry)
-    except (OSError, ValueError):
-        return False
+        yield
+    except OSError as error:
+        raise RuntimeError(
+            f"cannot write to the kernel cache {folder} ({error.strerror}); "
+            "set OPS_TILELANG_CACHE_DIR to a writable folder"
+        ) from error
 
 
-def _checksums(entry: Path) -> dict[str, str]:
-    return {file.name: _hash(file.read_bytes()) for file in entry.iterdir() if file.name != _CHECKSUMS}
+def _directories() -> list[Path]:
+    """Return the folders to read. The last is the one to write."""
+    if chosen := os.environ.get("OPS_TILELANG_CACHE_DIR"):
+        return [Path(os.path.expanduser(chosen)).absolute()]
+    default = platformdirs.user_cache_path("ops-tilelang")
+    return [default] if is_writable(default) else [default, *_private_temporary_folder()]
 
 
-def _hash(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()
+def _private_temporary_folder() -> list[Path]:
+    """Return none if another user could have put a library there."""
+    with suppress(OSError):
+        folder = Path(tempfile.gettempdir(), f"ops-tilelang-{os.geteuid()}")
+        folder.mkdir(0o700, exist_ok=True)
+        status = folder.lstat()
+        if stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid() and not status.st_mode & 0o022:
+            return [folder]
+    return []

@@ -2,7 +2,9 @@
 
 import os
 import threading
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
+
+from cann_ops_tilelang.backends import signals
 
 
 def fork_safe() -> AbstractContextManager[object]:
@@ -12,5 +14,23 @@ def fork_safe() -> AbstractContextManager[object]:
     return lock
 
 
-tilelang = fork_safe()
-"""Held while TileLang is imported, traces or compiles, none of which two threads may do at once."""
+class _UninterruptedLock:
+    """A `fork_safe` lock. Ctrl-C takes effect when it is released."""
+
+    def __init__(self) -> None:
+        self._lock = fork_safe()
+        self._holds: list[ExitStack] = []
+
+    def __enter__(self) -> None:
+        with ExitStack() as hold:
+            hold.enter_context(signals.postponed())
+            hold.enter_context(self._lock)
+            self._holds.append(hold.pop_all())
+
+    def __exit__(self, *error: object) -> None:
+        self._holds.pop().close()
+
+
+tilelang = _UninterruptedLock()
+"""Held while TileLang is imported, traces or compiles. Two threads may not do that at once, and an exception in the
+middle would leave its native registries and its stacks of scopes half filled for the rest of the process."""

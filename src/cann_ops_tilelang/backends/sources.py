@@ -3,7 +3,6 @@
 import ast
 import functools
 import importlib.util
-import os
 import sys
 import uuid
 from collections.abc import Iterator
@@ -15,28 +14,35 @@ _PACKAGE = Path(__file__).parents[1]
 _SUFFIXES = (".py", ".h", ".cc")
 
 
-def _stamp(file: str | Path) -> tuple[int, int]:
-    status = os.stat(file)
+def _stamp(file: Path) -> tuple[int, int] | None:
+    try:
+        status = file.stat()
+    except FileNotFoundError:
+        return None
     return status.st_mtime_ns, status.st_size
 
 
-_STAMPS_AT_IMPORT = {file: _stamp(file) for file in _PACKAGE.rglob("*.py")}
+_STAMPS_AT_IMPORT = {file: _stamp(file) for file in _PACKAGE.rglob("*") if file.suffix in _SUFFIXES}
 
 
-@functools.cache
 def module_digest(module: str) -> str:
     """Hash an imported module's file, and all that it imports from this package, directly or not."""
-    files = files_of(module)
-    # After an upgrade or an edit, a running process still traces the old code. It must not store that as the new.
-    if any(_STAMPS_AT_IMPORT[file] != _stamp(file) for file in files if file in _STAMPS_AT_IMPORT):
-        return uuid.uuid4().hex
-    return cache.digest(files)
+    return _digest(frozenset(files_of(module)))
 
 
-@functools.cache
 def folder_digest(folder: Path, pattern: str) -> str:
     """Hash the Python and C++ files that match `pattern`."""
-    return cache.digest(path for path in folder.glob(pattern) if path.suffix in _SUFFIXES)
+    return _digest(frozenset(path for path in folder.glob(pattern) if path.suffix in _SUFFIXES))
+
+
+def _digest(files: frozenset[Path]) -> str:
+    # After an upgrade or an edit, a running process builds from a mix of old and new code, which neither key describes.
+    if any(_STAMPS_AT_IMPORT[file] != _stamp(file) for file in files if file in _STAMPS_AT_IMPORT):
+        return uuid.uuid4().hex
+    return _digest_of_unchanged(files)
+
+
+_digest_of_unchanged = functools.cache(cache.digest)
 
 
 def files_of(module: str) -> set[Path]:

@@ -58,6 +58,5 @@ def describe(target: str) -> str:
 
 
 def _describe_cache() -> str:
-    entries = cache.entries()
-    size = sum(file.stat().st_size for entry in entries for file in entry.iterdir())
-    return f"{cache.directory()}: {len(entries)} entries, {size / 2**20:.1f} MiB"
+    sizes = f"{cache.size() / 2**20:.1f} MiB of at most {cache.size_limit() / 2**20:g}"
+    return f"{cache.directory()}: {len(cache.entries())} entries, {sizes}"

@@ -17,9 +17,10 @@ def why_not_cached(definition: Definition, target: str) -> str | None:
         return _prepare(definition, target)
     config.set_compilation_allowed(False)
     try:
-        return _prepare(definition, target)
+        fault = _prepare(definition, target)
     finally:
         config.set_compilation_allowed(True)
+    return fault or _prepare(definition, target)  # only this counts as a use, so that the next builds do not evict it
 
 
 def build(definitions: Sequence[Definition], target: str, jobs: int) -> Iterator[tuple[Definition, str | None]]:

@@ -20,7 +20,8 @@ _Formula = TypeVar("_Formula", bound=Callable[..., Any])
 
 NAMESPACE = "cann_ops_tilelang"
 # `torch.library.custom_op` would add ten times as much to each call as this does.
-library = torch.library.Library(NAMESPACE, "DEF")
+# PyTorch records the name of the calling file, and fails on one that is not UTF-8. Evaluated code has no file.
+library: torch.library.Library = eval("torch.library.Library(NAMESPACE, 'DEF')")
 
 _autograd_kernels: dict[Callable[..., Any], AutogradKernel] = {}
 

@@ -52,7 +52,8 @@ def fetch(name: str, key: Mapping[str, object], trace: Callable[[], Any], target
             (folder / _FILE).write_text(json.dumps(asdict(_lower(prim_func, target))))
 
     key = {**key, "target": target, "tilelang": tilelang_version(), "lowering files": sources.module_digest(__name__)}
-    fields = signature.read_fields(cache.fetch(f"{target}-{name}", key, build) / _FILE)
+    with cache.fetch(f"{target}-{name}", key, build) as entry:
+        fields = signature.read_fields(entry / _FILE)
     fields["ub_buffers"] = [ub_layout.UbBuffer(**buffer) for buffer in fields["ub_buffers"]]
     lowered = Lowered(**fields)
     limits.require_ub_fits(lowered.name, lowered.ub_bytes, lowered.uses_simt)

@@ -1,12 +1,12 @@
 """Building, loading and launching CPU kernels."""
 
-import ctypes
 import functools
 import importlib  # TRANSITION
 import json
 import platform
 import struct
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, ParamSpec
 
@@ -44,14 +44,14 @@ class Kernel:
     """A loaded kernel."""
 
     def __init__(self, definition: Definition, instructions: isa.InstructionSet) -> None:
-        entry = _fetch(definition, instructions)
-        self.source = (entry / "kernel.cc").read_text()
-        signature = Signature(*json.loads((entry / "signature.json").read_bytes()))
+        with _fetch(definition, instructions) as entry:
+            self.source = (entry / "kernel.cc").read_text()
+            signature = Signature(*json.loads((entry / "signature.json").read_bytes()))
+            self._launch = compiler.load_library(entry / "kernel.so").launch
         self._dense, self._tensors = signature.positions("dense"), signature.positions("dense", "strided")
         self._sizes, self._strides = signature.sizes, signature.strides
         self._pack = struct.Struct(f"Pqq{signature.struct_format()}").pack
         self._parallel = openmp.parallel_entry()
-        self._launch = ctypes.CDLL(str(entry / "kernel.so")).launch
         self._launch.restype = None
 
     def __call__(self, tasks: int, traffic: int, *arguments: Any) -> None:
@@ -113,7 +113,7 @@ def kernel(factory: Callable[_Parameters, Any], *old: Any) -> Callable[_Paramete
 _load = functools.cache(Kernel)
 
 
-def _fetch(definition: Definition, instructions: isa.InstructionSet) -> Path:
+def _fetch(definition: Definition, instructions: isa.InstructionSet) -> AbstractContextManager[Path]:
     cxx = compiler.find()
     flags = (*_FLAGS, *instructions.flags, f"-DTL_REGISTER_LANES={instructions.lanes // 2}")
 

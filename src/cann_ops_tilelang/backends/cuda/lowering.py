@@ -59,7 +59,8 @@ def fetch(name: str, key: Mapping[str, object], trace: Callable[[], Any], pass_c
 
     own_files = sources.module_digest(__name__)
     key = {**key, "pass configs": pass_configs, "tilelang": tilelang_version(), "lowering files": own_files}
-    return Lowered(**signature.read_fields(cache.fetch(f"cuda-{name}", key, build) / _FILE))
+    with cache.fetch(f"cuda-{name}", key, build) as entry:
+        return Lowered(**signature.read_fields(entry / _FILE))
 
 
 def lower(prim_func: Any, pass_configs: Mapping[str, Any], architecture: str = SIMULATED_ARCHITECTURE) -> Lowered:

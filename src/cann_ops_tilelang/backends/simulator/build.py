@@ -3,6 +3,7 @@
 import ctypes
 import functools
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -32,23 +33,26 @@ class Model:
         sources = self.folder / "model"
         # One translation unit parses the standard headers once.
         source = "".join(f'#include "{file.name}"\n' for file in sorted(sources.glob("*.cc")))
-        path = self._build("model", folder_digest(sources, "*"), source, _MODEL_FLAGS, [sources])
-        return ctypes.CDLL(path, ctypes.RTLD_GLOBAL)
+        with self._fetch("model", folder_digest(sources, "*"), source, _MODEL_FLAGS, [sources]) as entry:
+            return compiler.load_library(entry / _LIBRARY, ctypes.RTLD_GLOBAL)
 
     def load_kernel(self, name: str, source: str, templates: Sequence[Path] = ()) -> ctypes.CDLL:
         """Return the library built from instrumented source, which may use these folders of TileLang's headers."""
         self.library()
-        return ctypes.CDLL(self._build(f"sim-{name}", tilelang_version(), source, _KERNEL_FLAGS, templates))
+        with self._fetch(f"sim-{name}", tilelang_version(), source, _KERNEL_FLAGS, templates) as entry:
+            return compiler.load_library(entry / _LIBRARY)
 
-    def _build(self, name: str, version: str, source: str, flags: Sequence[str], folders: Sequence[Path]) -> str:
+    def _fetch(
+        self, name: str, version: str, source: str, flags: Sequence[str], folders: Sequence[Path]
+    ) -> AbstractContextManager[Path]:
         cxx, include = compiler.find(), self.folder / "include"
 
         def build(folder: Path) -> None:
             file = folder / "source.cc"
-            file.write_text(source)
+            file.write_text(source, encoding="utf-8")
             searched = (f"-I{path}" for path in (include, _SHARED, *folders))
             cxx.build_library([file], folder / _LIBRARY, [*flags, *searched])
 
         headers = folder_digest(include, "**/*"), folder_digest(_SHARED, "*.h")
         key = {"source": source, "compiler": cxx, "flags": flags, "headers": headers, "version of folders": version}
-        return str(cache.fetch(f"{self.backend}-{name}", key, build) / _LIBRARY)
+        return cache.fetch(f"{self.backend}-{name}", key, build)
