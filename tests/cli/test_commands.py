@@ -1,7 +1,9 @@
 import dataclasses
 import functools
 import json
+import os
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -13,7 +15,7 @@ from typer.testing import CliRunner
 
 from cann_ops_tilelang.cli import app
 from cann_ops_tilelang.evaluation import cases
-from cann_ops_tilelang.evaluation.case import everywhere
+from cann_ops_tilelang.evaluation.case import Case, everywhere
 
 ONE_CASE = "expand_to_mhc_forward", "--case", "tokens=1,"
 
@@ -58,9 +60,27 @@ def test_info_describes_the_machine(tmp_path, monkeypatch):
     monkeypatch.setenv("OPS_TILELANG_CPU_ISA", "portable")
     output = run("info").stdout
     assert "portable kernels" in output
-    assert f"{tmp_path}: 0 entries" in output
+    assert f"{tmp_path}: 0 entries, 0.0 MiB of at most 1024" in output
     monkeypatch.setenv("CXX", "/no/such/compiler")
     assert "unavailable: kernels need a C++ compiler" in run("info").stdout
+
+
+def test_every_path_may_start_at_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    assert run("golden", "generate", *ONE_CASE, "--directory=~/g").exit_code == 0
+    copy_expected_to_results(tmp_path / "g")
+    assert run("golden", "compare", "--directory=~/g").exit_code == 0
+    shutil.copy(Path(__file__).parents[1] / "stored/data/bench.json", tmp_path)
+    assert run("bench", "--from-json=~/bench.json", "--plot=~/chart.svg").exit_code == 0
+    assert f"{tmp_path}/w is not a readable" in run("bench", "cast_back", "--input=~/w").stderr
+    assert {"bench.json", "chart.svg", "g", "~"} & set(os.listdir()) == {"bench.json", "chart.svg", "g"}
+
+
+def test_a_command_learns_how_its_children_end():
+    before = signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    run("golden", "--help")
+    assert signal.signal(signal.SIGCHLD, before) == signal.SIG_DFL
 
 
 class TestCheck:
@@ -98,13 +118,14 @@ class TestCheck:
             assert run("check", *ONE_CASE, "--seed", seed).exit_code == 0
         assert seen[0] == seen[1] != seen[2]
 
-    def test_only_an_accelerator_may_refuse_and_only_beyond_its_limits(self, wrap):
+    def test_a_back_end_may_refuse_only_beyond_its_limits(self, wrap, monkeypatch):
         def refuse(function, **arguments):
             raise NotImplementedError
 
-        wrap("expand_to_mhc_forward", refuse)
-        assert "6 failed, 2 skipped" in run("check", "expand_to_mhc_forward", "--backend", "ascend-sim").stdout
-        assert "8 failed\n" in run("check", "expand_to_mhc_forward").stdout
+        monkeypatch.setattr(Case, "is_refused_on", lambda case, on: (on, case.parameters["tokens"]) == ("ascend", 3))
+        wrap("expand_to_mhc_forward", refuse, checks=[everywhere(tokens=n, hidden=128) for n in (1, 2, 3)])
+        assert "2 failed, 1 skipped" in run("check", "expand_to_mhc_forward", "--backend", "ascend-sim").stdout
+        assert "3 failed\n" in run("check", "expand_to_mhc_forward").stdout
 
     @pytest.mark.parametrize(
         ("variable", "message"),
@@ -142,6 +163,17 @@ class TestGolden:
         monkeypatch.chdir(tmp_path / "there")
         result = run("golden", "compare")
         assert (result.exit_code, result.stdout) == (0, "1 passed, 0 failed\n")
+
+    @pytest.mark.parametrize("text", ["source=e4m3:exact", "scales=packed-col,"])
+    def test_compare_selects_what_generate_wrote(self, tmp_path, text):
+        options = "per_token_cast", "--directory", tmp_path, "--case", text
+        count = int(run("golden", "generate", *options).stdout.split()[0])
+        run("golden", "generate", *options[:-1], "shape=1x")
+        copy_expected_to_results(tmp_path)
+        assert run("golden", "compare", "per_token_cast", *options).stdout == f"{count} passed, 0 failed\n"
+        for manifest in tmp_path.rglob("manifest.json"):
+            manifest.write_text("{")
+        assert run("golden", "compare", *options).stdout.endswith(f"0 passed, {count} failed\n")
 
     def test_nothing_to_compare_fails(self, tmp_path):
         assert run("golden", "compare", "--directory", tmp_path).exit_code == 1

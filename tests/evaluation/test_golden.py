@@ -61,6 +61,11 @@ def test_the_files_hold_all_that_a_driver_needs(name, tmp_path):
         assert golden.faults(folder) == []
 
 
+def test_no_two_cases_share_a_folder():
+    dense = [case for case in cases.checks() if case.variant.layout == "dense"]
+    assert len({(case.operator.name, golden._as_name(case.label)) for case in dense}) == len(dense)
+
+
 def test_files_of_version_1_are_still_judged(tmp_path):
     folder = shutil.copytree(Path(__file__).parent / "data/golden_version_1", tmp_path / "case")
     drive(folder)

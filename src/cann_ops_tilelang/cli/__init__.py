@@ -2,10 +2,11 @@
 
 import typer
 
-from cann_ops_tilelang.cli import bench, check, convert, golden, info, warmup
+from cann_ops_tilelang.cli import bench, check, common, convert, golden, info, warmup
 
 app = typer.Typer(
     help="Benchmark, check and build the operators of ops-tilelang, and convert checkpoints with them.",
+    callback=common.prepare_process,
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

@@ -45,19 +45,26 @@ def bench(
     weights: Annotated[
         Path | None,
         typer.Option(
-            "--input", metavar="FILE.safetensors", help="Run the casts on a matrix of each shape in this file."
+            "--input",
+            parser=common.path,
+            metavar="FILE.safetensors",
+            help="Run the casts on a matrix of each shape in this file.",
         ),
     ] = None,
     backend: common.BackendOption = common.Backend.CPU,
     matching: common.CaseOption = "",
     tokens: Annotated[int | None, typer.Option(min=1, help="In place of the token counts of 2048 and more.")] = None,
     plot: Annotated[
-        Path | None, typer.Option(metavar="FILE.svg", help="Also draw the streaming operators, as SVG or PNG.")
+        Path | None,
+        typer.Option(parser=common.path, metavar="FILE.svg", help="Also draw the streaming operators, as SVG or PNG."),
     ] = None,
     saved: Annotated[
         list[Path] | None,
         typer.Option(
-            "--from-json", metavar="FILE.json", help="Measure nothing, and draw this report of --json. May be repeated."
+            "--from-json",
+            parser=common.path,
+            metavar="FILE.json",
+            help="Measure nothing, and draw this report of --json. May be repeated.",
         ),
     ] = None,
 ) -> None:

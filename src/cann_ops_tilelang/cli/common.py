@@ -1,8 +1,13 @@
 """What the commands share: options, output, progress and the verdict."""
 
+import io
+import os
+import signal
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from enum import Enum
+from pathlib import Path
 from typing import Annotated, TypeVar
 
 import typer
@@ -36,6 +41,19 @@ SeedOption = Annotated[int, typer.Option(help="Mixed into the seed of each case'
 
 out = Console(markup=False, highlight=False, soft_wrap=True)
 err = Console(markup=False, highlight=False, soft_wrap=True, stderr=True)
+
+
+def prepare_process() -> None:
+    """Undo two settings that a command may inherit, and under which it could not finish."""
+    if signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN:  # it would never learn how its workers and compilers ended
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":  # a file's name need not be text
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+
+def path(text: str) -> Path:
+    """Parse an option's value. A shell does not expand the `~` in `--option=~/name`."""
+    return Path(os.path.expanduser(text))
 
 
 @contextmanager

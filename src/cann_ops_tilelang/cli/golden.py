@@ -12,7 +12,13 @@ from cann_ops_tilelang.evaluation import cases, golden
 app = typer.Typer(help="Check a kernel that runs elsewhere, through raw files.", no_args_is_help=True)
 
 Directory = Annotated[
-    Path | None, typer.Option(help="The folder of the golden files.", show_default="in the user's data folder")
+    Path | None,
+    typer.Option(
+        parser=common.path,
+        metavar="FOLDER",
+        help="The folder of the golden files.",
+        show_default="in the user's data folder",
+    ),
 ]
 
 
@@ -25,8 +31,8 @@ def generate(
     matching: common.CaseOption = "",
 ) -> None:
     """Write each case's inputs, expected outputs and manifest, and remove that case's earlier results."""
-    directory = directory or golden.default_directory()
     with common.clear_errors():
+        directory = directory or golden.default_directory()
         selected = cases.checks(operators or (), dtype and dtype.value, matching)
         # Files have no strides, so the other layouts would only repeat a case.
         selected = [case for case in selected if case.variant.layout == "dense"]
@@ -45,14 +51,14 @@ def compare(
     matching: common.CaseOption = "",
 ) -> None:
     """Judge the result files that a kernel wrote beside the golden files."""
-    directory = directory or golden.default_directory()
     with common.clear_errors():
+        directory = directory or golden.default_directory()
         if not directory.is_dir():
             raise ValueError(f"{directory} is not a folder; run `golden generate` first")
         cases.operators(operators or ())
-        folders = [folder for folder in golden.folders(directory, operators or []) if matching in f"{folder.name},"]
+        found = golden.folders(directory, list(dict.fromkeys(operators or ())))
+        folders = [folder for folder in found if golden.is_selected(folder, dtype and dtype.value, matching)]
     verdict = common.Verdict()
     for folder in common.in_progress(folders, lambda folder: folder.name):
-        if dtype is None or golden.may_have_dtype(folder, dtype.value):
-            verdict.add(f"{folder.parent.name}[{folder.name}]", partial(golden.faults, folder))
+        verdict.add(f"{folder.parent.name}[{folder.name}]", partial(golden.faults, folder))
     verdict.conclude()

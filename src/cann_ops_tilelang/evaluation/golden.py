@@ -23,7 +23,10 @@ MANIFEST = "manifest.json"
 
 def default_directory() -> Path:
     """Return a folder that is the same from every working directory."""
-    return platformdirs.user_data_path("ops-tilelang") / "golden"
+    folder = platformdirs.user_data_path("ops-tilelang") / "golden"
+    if not folder.is_absolute():
+        raise ValueError("this user has no home folder, so name one for the golden files with --directory")
+    return folder
 
 
 def generate(case: Case, directory: Path, seed: int) -> Path:
@@ -33,7 +36,7 @@ def generate(case: Case, directory: Path, seed: int) -> Path:
     inputs = {name: tensor for name, tensor in tensors(arguments) if not operator.overwrites(name)}
     outputs = {name: tensor for name, tensor in expected.items() if tensor is not None}
 
-    folder = directory / operator.name / re.sub(r"[^\w.=,-]", "_", case.label)
+    folder = directory / operator.name / _as_name(case.label)
     for name in outputs:
         (folder / _result_file(name)).unlink(missing_ok=True)
     manifest = {
@@ -80,12 +83,13 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     return manifest
 
 
-def may_have_dtype(folder: Path, dtype: str) -> bool:
-    """Tell whether a case belongs in a run that is limited to `dtype`. One that cannot be read does, and fails it."""
+def is_selected(folder: Path, dtype: str | None, matching: str) -> bool:
+    """Tell whether a case has this dtype, and a label that holds `matching`, by the rule of `cases.checks`."""
     try:
-        return read_manifest(folder).get("dtype", dtype) == dtype
-    except ValueError:
-        return True
+        manifest = read_manifest(folder)
+        return dtype in (None, manifest["dtype"]) and matching in f"{manifest['case']},"
+    except (ValueError, KeyError):  # it may be such a case, and must then fail the run
+        return _as_name(matching) in f"{folder.name},"
 
 
 def faults(folder: Path) -> list[str]:
@@ -152,6 +156,10 @@ def _write(path: Path, tensor: Tensor) -> dict[str, Any]:
         "order": "column-major" if is_column_major else "row-major",
         "sha256": hashlib.sha256(data).hexdigest(),
     }
+
+
+def _as_name(label: str) -> str:
+    return re.sub(r"[^\w.=,-]", "_", label)
 
 
 def _result_file(name: str) -> str:
