@@ -17,7 +17,7 @@ task_lint() {
 task_cpu() {
   scripts/run_test.sh --backend cpu "${simulators[@]}"
   OPS_TILELANG_TEST_LEVEL=1 scripts/run_test.sh --backend cpu -K 'not avx2|portable'
-  python -m pytest --run-benchmark -m benchmark "${simulators[@]}" --numprocesses auto --dist worksteal
+  python -m pytest --run-benchmark --require-baselines -m benchmark "${simulators[@]}" --numprocesses auto --dist worksteal
 }
 
 task_wheel() (

@@ -1,8 +1,12 @@
 """Baselines and verdicts, through runs of pytest. Only one test reads a clock, and there the kernel sleeps."""
 
 import json
+import re
 
 import pytest
+
+from cann_ops_tilelang.evaluation import benchmark, cases
+from cann_ops_tilelang.evaluation.case import Case, everywhere
 
 RUN = "--run-benchmark"
 REFRESH = RUN, "--refresh-baseline"
@@ -69,6 +73,42 @@ def test_the_cpu_is_judged_by_its_share_of_copy(measured, time, share, mark):
     measured("cpu", *REFRESH, time_us=1000, share_of_copy=0.8)
     result = measured("cpu", RUN, time_us=time, share_of_copy=share)
     assert (marks(result), result.ret) == ([mark] * 2, int(mark == "--"))
+
+
+@pytest.mark.parametrize(("share", "speedup", "mark"), [(0.4, 10, "="), (0.8, 5, "="), (0.4, 20, "="), (0.6, 5, "--")])
+def test_one_noisy_yardstick_is_no_regression(measured, share, speedup, mark):
+    measured("cpu", *REFRESH, time_us=1000, share_of_copy=0.8, extras={"speedup": 10})
+    assert marks(measured("cpu", RUN, time_us=1000, share_of_copy=share, extras={"speedup": speedup})) == [mark] * 2
+
+
+@pytest.mark.parametrize(
+    ("other", "share", "mark"), [("portable-99t", 0.5, "new"), ("portable-99t", 0.3, "--"), ("avx2-99t", 0.3, "new")]
+)
+def test_a_new_processor_is_held_to_the_baselines_of_others(measured, baseline, monkeypatch, other, share, mark):
+    monkeypatch.setenv("OPS_TILELANG_CPU_ISA", "portable")
+    measured("cpu", *REFRESH, time_us=1000, share_of_copy=0.8)
+    baseline.write_text(re.sub(r"cpu-[^\"]*", f"cpu-other-{other}", baseline.read_text()))
+    result = measured("cpu", RUN, time_us=1000, share_of_copy=share)
+    assert (marks(result), result.ret) == ([mark] * 2, int(mark == "--"))
+
+
+def test_baselines_may_be_required_and_must_have_the_same_counts(measured):
+    required = RUN, "--require-baselines"
+    assert measured("cuda-sim", *required, counts={"read": 1, "written": 1}).ret == 1
+    assert measured("cuda-sim", *required, "--refresh-baseline", counts={"read": 1, "written": 1}).ret == 0
+    assert measured("cuda-sim", *required, counts={"read": 1, "written": 1}).ret == 0
+    assert measured("cuda-sim", *required, counts={"read": 1}).ret == 1
+
+
+def test_nan_passes_neither_as_a_figure_nor_as_a_margin(measured):
+    measured("ascend", RUN, time_us=float("nan")).assert_outcomes(failed=2)
+    measured("cpu", RUN, time_us=1, share_of_copy=float("nan")).assert_outcomes(failed=2)
+    assert measured("ascend", RUN, "--benchmark-min-delta-us=nan", time_us=1).ret == pytest.ExitCode.USAGE_ERROR
+
+
+def test_a_path_may_start_at_home(measured, project):
+    measured("ascend", RUN, "--benchmark-output=~/results", "--npu-mem-output=~/peaks", "-k", "nothing")
+    assert {"results", "peaks"} <= {path.name for path in project.path.iterdir()}  # it is pytester's home
 
 
 @pytest.mark.parametrize(("read", "issued", "mark"), [(10**6, 0, "="), (10**6 - 1, 0, "++"), (10, 1, "--")])
@@ -171,6 +211,37 @@ def test_workers_share_the_output_but_may_not_time_the_cpu(project, measured):
     assert sources == [None, "tests/test_speed.py", "tests/test_speed.py"]
 
 
+TIMED = """
+import pytest
+from cann_ops_tilelang.evaluation import benchmark, cases
+from cann_ops_tilelang.testing.params import for_case
+
+@pytest.mark.benchmark
+@pytest.mark.parametrize(
+    ("case", "device"), [for_case(*benchmark.select(cases.operators(["engram_gate_fwd"]), True))], indirect=["device"]
+)
+def test_it(case, device, benchmark_case):
+    benchmark_case(case, device)
+"""
+
+
+@pytest.mark.parametrize(
+    ("stored", "times", "status"),
+    [([1, 1, 1], [3, 3, 1], 0), ([1, 1, 1], [1.2, 3, 1.2], 1), ([1, 1.5, 1], [1.5], 0), ([], [3], 0), ([], [9] * 3, 1)],
+    ids=["a slow spell", "a slower kernel", "a noisy baseline", "above the floor", "below the floor"],
+)
+def test_the_cpu_is_timed_again_before_it_fails(project, monkeypatch, stored, times, status):
+    """A copy takes 1 s, and eager PyTorch 50."""
+    left = [*stored, *times]
+    monkeypatch.setattr(benchmark, "time_case", lambda case, *_, **__: benchmark.Timing(case, 8, left.pop(0), 1, 50))
+    project.write("tests/test_speed.py", TIMED)
+    if stored:
+        project.run(*REFRESH)
+    result = project.run(RUN)
+    result.assert_outcomes(passed=1)
+    assert (result.ret, left) == (status, [])
+
+
 SLOWED = """
 import os, time, pytest
 from cann_ops_tilelang.backends.cpu.replay import Replayer
@@ -186,14 +257,24 @@ def test_it(case, device, benchmark_case, benchmark_timer, monkeypatch):
     assert benchmark_timer(lambda: time.sleep(0.002), rounds=1) >= 2000
     if os.path.exists("slow"):
         run = Replayer.run
-        monkeypatch.setattr(Replayer, "run", lambda *arguments: time.sleep(0.1) or run(*arguments))
+        monkeypatch.setattr(Replayer, "run", lambda *arguments: time.sleep(0.02) or run(*arguments))
     benchmark_case(case, device)
 """
 
 
-def test_a_slowed_kernel_fails_the_run(project):
+@pytest.fixture(scope="module")
+def _built():
+    """pytester forgets the modules that its runs import, and TileLang cannot be imported twice."""
+    case = Case(cases.OPERATORS["expand_to_mhc_forward"], everywhere(tokens=1, hidden=128))
+    case.operator.function(**case.arguments())
+
+
+@pytest.mark.usefixtures("_built")
+@pytest.mark.parametrize("has_baseline", [False, pytest.param(True, marks=pytest.mark.level(1))])
+def test_a_slowed_kernel_fails_the_run(project, has_baseline):
     project.write("tests/test_speed.py", SLOWED)
-    assert project.run(*REFRESH).ret == 0
+    if has_baseline:
+        assert project.run(*REFRESH).ret == 0
     project.write("slow", "")
     result = project.run(RUN)
     result.assert_outcomes(passed=1)

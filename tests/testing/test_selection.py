@@ -182,3 +182,9 @@ class TestChangedSince:
         result = project.run("--changed-since=no-such-branch")
         assert result.ret == USAGE_ERROR
         result.stderr.fnmatch_lines(["*--changed-since*no-such-branch*"])
+
+
+@pytest.mark.parametrize("marker", ["level(3)", "backend('cuda_sim')"])
+def test_a_marker_under_which_a_test_would_never_run_is_refused(project, marker):
+    project.write("test_it.py", f"import pytest\n@pytest.mark.{marker}\ndef test_a(): pass")
+    assert project.run("--backend=cpu").ret == pytest.ExitCode.USAGE_ERROR

@@ -53,6 +53,9 @@ def pytest_itemcollected(item: pytest.Item) -> None:
 
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    for item in items:
+        if backend_of(item) not in targets.TARGETS:  # no --backend would ever select it
+            raise pytest.UsageError(f"{item.nodeid} is marked for the unknown back end {backend_of(item)!r}")
     if config.option.backend:
         select(config, items, lambda item: backend_of(item) in config.option.backend)
 

@@ -20,7 +20,9 @@ _START = """
 import sys, torch
 from cann_ops_tilelang.evaluation.targets import running_on
 with running_on(sys.argv[1]) as device:
-    assert torch.ones(64, device=device).sum().item() == 64, "it adds wrongly"
+    if torch.ones(64, device=device).sum().item() != 64:
+        sys.exit("it adds wrongly")
+print("it works")
 """
 
 
@@ -78,4 +80,5 @@ def _fault(backend: str, device: str) -> str:
     except subprocess.TimeoutExpired:
         return f"no answer in {_START_SECONDS} s"
     last_lines = result.stderr.strip().splitlines() or [f"exit status {result.returncode}"]
-    return last_lines[-1] if result.returncode else ""
+    # Where SIGCHLD is ignored every status reads as 0.
+    return last_lines[-1] if result.returncode or "it works" not in result.stdout else ""

@@ -1,5 +1,6 @@
 """What the plugins ask about a test and about the run."""
 
+import os
 from collections.abc import Callable
 from pathlib import Path
 
@@ -32,6 +33,11 @@ def stored_beside(item: pytest.Item, folder: str, suffix: str) -> str:
     path = item.path.relative_to(item.config.rootpath)
     family = "" if family_in(path) else family_of(item) or ""
     return (path.parent / family / folder / path.with_suffix(suffix).name).as_posix()
+
+
+def path_option(text: str) -> Path:
+    """Parse an option's value. A shell does not expand the `~` in `--option=~/name`."""
+    return Path(os.path.expanduser(text)).absolute()  # a test may change the working directory
 
 
 def select(config: pytest.Config, items: list[pytest.Item], keep: Callable[[pytest.Item], object]) -> None:

@@ -38,4 +38,6 @@ def _level_of(item: pytest.Item) -> int:
     markers = [
         marker for marker in item.iter_markers("level") if marker.kwargs.get("backend") in (None, backend_of(item))
     ]
+    if any(marker.args[0] not in (0, 1, 2) for marker in markers):  # it would never run
+        raise pytest.UsageError(f"{item.nodeid} is marked with a level that is not 0, 1 or 2")
     return max((marker.args[0] for marker in markers), default=0)

@@ -7,14 +7,13 @@ import signal
 import sys
 import time
 from collections.abc import Generator
-from pathlib import Path
 from typing import Any
 
 import pytest
 
 from cann_ops_tilelang.evaluation.targets import DEVICE_TYPES
 from cann_ops_tilelang.testing import memory_profiles
-from cann_ops_tilelang.testing.items import backend_of, is_worker, select, stored_beside
+from cann_ops_tilelang.testing.items import backend_of, is_worker, path_option, select, stored_beside
 
 _PROPERTY = "peak_memory"
 _LARGE = "large_npu_mem"
@@ -31,7 +30,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         metavar="MIB",
         help="A test above this is large: by default {npu} on a device and {cpu} on the host.".format(**_THRESHOLDS),
     )
-    add("--npu-mem-output", type=Path, metavar="PATH", help="Measure, and append a JSON line for each test here.")
+    add(
+        "--npu-mem-output", type=path_option, metavar="PATH", help="Measure, and append a JSON line for each test here."
+    )
     add(
         "--npu-mem-flush-interval",
         type=float,
@@ -40,7 +41,12 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         help="How often --refresh-mem saves while it runs (300); 0 for never.",
     )
     add("--stage", choices=("ordinary", "large"), help=f"Only the tests without, or with, the marker {_LARGE}.")
-    add("--count-large", type=Path, metavar="PATH", help="Write the number of tests with that marker to this file.")
+    add(
+        "--count-large",
+        type=path_option,
+        metavar="PATH",
+        help="Write the number of tests with that marker to this file.",
+    )
 
 
 def pytest_configure(config: pytest.Config) -> None:
