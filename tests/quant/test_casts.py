@@ -12,6 +12,8 @@ from cann_ops_tilelang import config
 from cann_ops_tilelang.evaluation import cases, checking
 from cann_ops_tilelang.quant import reference
 
+from .test_strides import restrided
+
 CPU = torch.device("cpu")
 PACKED = {"round_sf": True, "use_packed_ue8m0": True}
 # The references take these tests too, which ties them to values from outside this code.
@@ -105,8 +107,10 @@ def test_given_token_scales_may_be_in_storage_form(tokens, packed, column_major,
     flags = {"use_tma_aligned_col_major_sf": column_major, "round_sf": True, "use_packed_ue8m0": packed}
     data, sf = ops.per_token_cast(x, "e4m3", 128, **flags)
     storage = sf.T if column_major else sf
-    for form in (sf, storage.view(torch.uint8) if packed else storage):
-        assert_same(ops.per_token_cast_with_precomputed_sf(x, "e4m3", 128, form, **flags), data)
+    is_ambiguous = column_major and not packed and tokens == 4
+    for form in [sf] if is_ambiguous else [sf, storage.view(torch.uint8) if packed else storage]:
+        for strided in restrided(form):
+            assert_same(ops.per_token_cast_with_precomputed_sf(x, "e4m3", 128, strided, **flags), data)
 
 
 @pytest.mark.level(1, backend="ascend-sim")
@@ -204,6 +208,12 @@ class TestLossless:
     def test_a_value_that_would_change_is_an_error(self, second):
         with pytest.raises(ValueError, match=r"losslessly: the value at \(0, \d+\)"):
             self.widen([1, second, 1, 1])
+
+    def test_a_repeated_call_is_checked_too(self):
+        for _ in range(3):
+            self.widen([1.0] * 4)
+        with pytest.raises(ValueError, match=r"losslessly: the value at \(0, 95\)"):
+            self.widen([1, 1, 0.75, 1])
 
     def test_an_output_scale_of_zero_is_an_error(self):
         with pytest.raises(ValueError, match="losslessly"):

@@ -1,8 +1,11 @@
 """`nn.fake_quantize`."""
 
+from functools import partial
+
 import pytest
 import torch
 
+import cann_ops_tilelang as ops
 from cann_ops_tilelang import nn
 from cann_ops_tilelang.quant import reference
 
@@ -26,11 +29,12 @@ def mx_trip(element, **rule):
         ({}, block_trip("e4m3", (1, 128))),
         ({"fmt": "e2m1", "block_size": 32, "round_sf": True}, block_trip("e2m1", (1, 32), round_sf=True)),
         ({"block_size": (128, 128)}, block_trip("e4m3", (128, 128))),
-        ({"fmt": "mxfp8"}, mx_trip(FP8)),
-        ({"fmt": "mxfp4"}, mx_trip(FP4)),
-        ({"fmt": "mxfp4", "scale_alg": 2, "dst_type_max": 7}, mx_trip(FP4, scale_alg=2, dst_type_max=7)),
+        ({"fmt": "fp8-block"}, block_trip("e4m3", (128, 128))),
+        ({"fmt": "mxfp8"}, mx_trip(FP8, scale_alg=1)),
+        ({"fmt": "mxfp4", "scale_alg": 0}, mx_trip(FP4)),
+        ({"fmt": "mxfp4"}, mx_trip(FP4, scale_alg=2, dst_type_max=7)),
     ],
-    ids=["default", "e2m1", "blocks", "mxfp8", "mxfp4", "as-stored"],
+    ids=["default", "e2m1", "blocks", "fp8-block", "mxfp8", "ocp", "mxfp4"],
 )
 def test_the_values_are_cast_and_the_gradient_is_not(options, expected, assert_same):
     x, grad = torch.randn(2, 128, 200).bfloat16().requires_grad_(), torch.randn(2, 128, 200).bfloat16()
@@ -38,6 +42,45 @@ def test_the_values_are_cast_and_the_gradient_is_not(options, expected, assert_s
     assert_same(result.detach(), torch.stack([expected(matrix) for matrix in x.detach()]))
     result.backward(grad)
     assert_same(x.grad, grad)
+
+
+def rounded_in_place(x):
+    y = x * 1
+    ops.per_token_cast_and_cast_back(y, "e4m3", 128, True)
+    return y
+
+
+class Squared(torch.nn.Module):
+    def __init__(self, rounded):
+        super().__init__()
+        self.rounded = rounded
+
+    def forward(self, x):
+        return self.rounded(3 * x).float().square().sum()
+
+
+def by_autograd(module, x):
+    return torch.autograd.grad(module(x.requires_grad_()), x)[0]
+
+
+WAYS = {
+    "eager": by_autograd,
+    "func": lambda module, x: torch.func.grad(module)(x),
+    "compiled": lambda module, x: by_autograd(torch.compile(module, backend="aot_eager", fullgraph=True), x),
+    "exported": lambda module, x: by_autograd(torch.export.export(module, (x,)).module(), x),
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize(
+    "rounded",
+    [nn.fake_quantize, partial(nn.fake_quantize, fmt="mxfp4"), rounded_in_place],
+    ids=["e4m3", "mx", "in-place"],
+)
+def test_the_gradient_is_that_at_the_rounded_values(rounded, way, assert_same):
+    x = torch.randn(3, 256).bfloat16()
+    assert not torch.equal(rounded(3 * x), 3 * x)
+    assert_same(WAYS[way](Squared(rounded), x.clone()), 3 * (2 * rounded(3 * x)))
 
 
 @pytest.mark.parametrize("shape", [(64,), (0, 64), (2, 0, 64)], ids=str)

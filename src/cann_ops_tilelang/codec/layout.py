@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from cann_ops_tilelang.backends.cpu.replay import unwatched
 from cann_ops_tilelang.codec.formats import E2M1, E4M3, Format
 from cann_ops_tilelang.codec.quantized import Quantized, QuantTensor, Target
 from cann_ops_tilelang.runtime import Call, check
@@ -139,3 +140,14 @@ def codes(call: Call, shape: tuple[int, int], element: Format, out: Tensor | Non
         return call.empty(data_shape, dtype)
     check.output("out", out, (dtype,), data_shape)
     return out
+
+
+def as_words(call: Call, scale_bytes: Tensor, word: torch.dtype) -> Tensor:
+    """Return an input's bytes, whose last axis holds whole words, as those. It is a view where one is possible."""
+    shape = (*scale_bytes.shape[:-1], scale_bytes.shape[-1] // word.itemsize)
+    if not (call.is_real and scale_bytes.numel()):
+        return call.empty(shape, word)
+    flat = scale_bytes.contiguous().view(-1)
+    with unwatched():  # a CPU kernel reads words at any address, so a repeated call need not ask
+        is_aligned = flat.storage_offset() % word.itemsize == 0
+    return (flat if is_aligned else flat.clone()).view(word).view(shape)

@@ -18,6 +18,8 @@ _launch = Launchers(cpu=cpu.forward, ascend=ascend.forward, cuda=cuda.forward)
 def cast_back(x: QuantTensor, fmt: str, x_block_size: tuple[int, int], x_special_fmt: None = None) -> Tensor:
     """Dequantize a pair: `result[t, d] = data[t, d] * sf[t // rows, d // columns]` in fp32, then rounded to `fmt`.
 
+    Codes and scales get no gradient, so the result is outside autograd.
+
     Args:
         x: `(data, sf)` as `per_block_cast` returns them. The scales may be row-major or column-major, and fp32 or
             packed in int16 or int32. A packed byte 0 means zero, and 0xff NaN.

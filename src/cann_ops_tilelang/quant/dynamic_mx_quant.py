@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from cann_ops_tilelang.codec.formats import Format
+from cann_ops_tilelang.codec import layout
+from cann_ops_tilelang.codec.formats import Format, Recipe
 from cann_ops_tilelang.codec.quantized import Quantized, Target
 from cann_ops_tilelang.quant import blockwise, mx_arguments
 from cann_ops_tilelang.quant.cast_back import decode
@@ -44,6 +45,7 @@ def dynamic_mx_quant(
         `(y, mxscale)`. `y` has the shape of `x` in an 8-bit dtype, or is uint8 with the last axis halved and the even
         element in the low nibble, whatever `axis` is. `mxscale` is uint8: with `x` seen as `[pre, n, post]`, the scale
         of block b is `mxscale[i, b // 2, j, b % 2]`, and an odd block count is padded with 0.
+        Neither carries a gradient.
     """
     dst_type = mx_arguments.type_number("dst_type", dst_type)
     scale_alg = 0 if scale_alg is None else scale_alg
@@ -61,7 +63,8 @@ def dynamic_mx_dequant(
 ) -> Tensor:
     """Invert `dynamic_mx_quant`: each element is its code's value times `2^(s - 127)`, rounded once to `out_dtype`.
 
-    A scale of 0xff makes its whole block NaN, and a product that is too large becomes infinite.
+    A scale of 0xff makes its whole block NaN, and a product that is too large becomes infinite. The result is
+    outside autograd.
 
     Args:
         y: The codes, as uint8 or in the dtype of `src_type`.
@@ -84,14 +87,7 @@ def _dynamic_mx_quant(
     dst_type_max: float,
 ) -> tuple[Tensor, Tensor]:
     axis, element, how = mx_arguments.quantization(x, axis, round_mode, dst_type, block_size, scale_alg, dst_type_max)
-    shape = x.shape
-    y = call.empty((*shape[:-1], shape[-1] // element.per_byte), element.float_dtype or torch.uint8)
-    mxscale = call.empty(mx_arguments.scale_shape(shape, axis, block_size), torch.uint8)
-    if call.is_real and y.numel():
-        pair = _as_matrix(y, mxscale, element, shape, axis, block_size)
-        target = Target(pair.shape, element, pair.block, pair.period, pair.data, pair.sf, len(pair.sf), mx=True)
-        blockwise.quantize(call, x.reshape(pair.shape), target, how)
-    return y, mxscale
+    return quantized(call, x, axis, element, how, block_size)
 
 
 @operator()
@@ -100,25 +96,44 @@ def _dynamic_mx_dequant(
 ) -> Tensor:
     axis, element, shape = mx_arguments.dequantization(y, mxscale, axis, src_type, block_size, out_dtype)
     result = call.empty(shape, out_dtype)
-    if call.is_real and result.numel():
-        mxscale = mxscale.view(torch.uint8).contiguous()
-        if mxscale.storage_offset() % 2:  # it is read as 16-bit words
-            mxscale = mxscale.clone()
-        source = _as_matrix(y.view(torch.uint8), mxscale, element, shape, axis, block_size)
-        decode(call, source, result.view(source.shape))
+    dequantize(call, y, mxscale, axis, element, block_size, result)
     return result
 
 
+def quantized(call: Call, x: Tensor, axis: int, element: Format, how: Recipe, block_size: int) -> tuple[Tensor, Tensor]:
+    """Return `y` and `mxscale` for checked arguments."""
+    shape = x.shape
+    y = call.empty((*shape[:-1], shape[-1] // element.per_byte), element.float_dtype or torch.uint8)
+    mxscale = call.empty(mx_arguments.scale_shape(shape, axis, block_size), torch.uint8)
+    if call.is_real and y.numel():
+        pair = _as_matrix(call, y, mxscale, element, shape, axis, block_size)
+        target = Target(pair.shape, element, pair.block, pair.period, pair.data, pair.sf, len(pair.sf), mx=True)
+        blockwise.quantize(call, x.reshape(pair.shape), target, how)
+    return y, mxscale
+
+
+def dequantize(
+    call: Call, y: Tensor, mxscale: Tensor, axis: int, element: Format, block_size: int, result: Tensor
+) -> None:
+    """Fill `result` with the values of checked codes and scales."""
+    if call.is_real and result.numel():
+        source = _as_matrix(
+            call, y.view(torch.uint8), mxscale.view(torch.uint8), element, result.shape, axis, block_size
+        )
+        decode(call, source, result.view(source.shape))
+
+
 def _as_matrix(
-    y: Tensor, mxscale: Tensor, element: Format, shape: Sequence[int], axis: int, block_size: int
+    call: Call, y: Tensor, mxscale: Tensor, element: Format, shape: Sequence[int], axis: int, block_size: int
 ) -> Quantized:
     """Describe an MX tensor as a token cast, or off the last axis as a stack of channel casts.
 
     Either way its interleaved scales are the packed scales of that cast, in 16-bit words.
     """
     batches, length, trailing = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
+    words = layout.as_words(call, mxscale, torch.int16)
     if trailing == 1:
-        words = mxscale.view(batches, -1).view(torch.int16)
-        return Quantized(y.reshape(batches, -1), words, element, (1, block_size), batches, mx=True)
-    words = mxscale.view(-1, 2 * trailing).view(torch.int16)
-    return Quantized(y.reshape(batches * length, -1), words, element, (block_size, 1), length, mx=True)
+        return Quantized(y.reshape(batches, -1), words.view(batches, -1), element, (1, block_size), batches, mx=True)
+    return Quantized(
+        y.reshape(batches * length, -1), words.view(-1, trailing), element, (block_size, 1), length, mx=True
+    )

@@ -38,7 +38,8 @@ def per_block_cast(
 
     Returns:
         `(data, sf)`. `data` is `float8_e4m3fn` of the shape of `x`, or for e2m1 `(tokens, hidden / 2)` int8 with the
-        even column in the low nibble. Unless packed, `sf` is fp32 with one entry a block.
+        even column in the low nibble. Unless packed, `sf` is fp32 with one entry a block. Codes and scales carry
+        no gradient, here and in every cast and inverse; `nn.fake_quantize` passes one straight through.
     """
     clamp = recipes.clamp_for(fmt)
     return _per_block_cast(x, fmt, block_size, use_tma_aligned_col_major_sf, round_sf, use_packed_ue8m0, clamp)
@@ -70,9 +71,10 @@ def per_block_cast_with_precomputed_sf(
 ) -> Tensor:
     """Return the `data` of `per_block_cast` under the caller's scales: `x * (1 / sf)`, rounded and saturated.
 
-    `sf` has any layout, which its dtype and strides show, so the two layout flags need not be set. With `round_sf`
-    only its exponent is read. Only then is the result sure to equal that of the cast that made `sf`. No maximum is
-    taken, so an infinite element saturates, and a NaN element or scale gives code 0.
+    `sf` has the shape that `per_block_cast` returns, with any strides, and its dtype shows whether it is packed. So the
+    two layout flags need not be set. With `round_sf` only its exponent is read. Only then is the result sure to equal
+    that of the cast that made `sf`. No maximum is taken, so an infinite element saturates, and a NaN element or scale
+    gives code 0.
     """
     return _per_block_cast_with_precomputed_sf(
         x, fmt, block_size, sf, use_tma_aligned_col_major_sf, round_sf, use_packed_ue8m0

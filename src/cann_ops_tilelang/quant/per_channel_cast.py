@@ -24,7 +24,7 @@ def per_channel_cast(
 
     Returns:
         `(data, sf)`. `sf` is row-major, `(ceil(tokens / num_per_tokens), hidden)`. Packed, it has fewer rows: the bytes
-        of a word are successive groups of tokens.
+        of a word are successive groups of tokens. Neither result carries a gradient.
     """
     data, x_sf = layout.split_pair(x) if isinstance(x, (tuple, list)) else (x, None)
     clamp = recipes.clamp_for(fmt)

@@ -24,6 +24,8 @@ def per_token_cast(
 ) -> QuantTensor:
     """Quantize as `per_block_cast` does with blocks of `(1, num_per_channels)`. The last group may be short.
 
+    Codes and scales carry no gradient.
+
     Args:
         x: `(tokens, hidden)` in bf16, fp16 or fp32; or a quantized pair, which is read as its fp32 values.
         x_block_size: The blocks of `x`, given exactly when it is a pair.
@@ -75,10 +77,10 @@ def per_token_cast_with_precomputed_sf(
 ) -> Tensor:
     """Quantize under the caller's scales as `per_block_cast_with_precomputed_sf` does, into `out` if that is given.
 
-    `sf` is as `per_token_cast` returns it, or in the storage form that the flags describe: transposed if column-major,
-    then viewed as uint8 if packed.
+    `sf` has the shape that `per_token_cast` returns, with any strides. It may also be in the storage form that the
+    flags describe: transposed if column-major, then viewed as uint8 if packed. Square fp32 scales have the same shape
+    in both forms, and are always taken as `sf[token, group]`.
     """
-    sf = _as_words("sf", sf, use_packed_ue8m0)
     arguments = x, fmt, num_per_channels, sf, use_tma_aligned_col_major_sf, round_sf, use_packed_ue8m0
     if out is None:
         return _per_token_cast_with_precomputed_sf(*arguments)
@@ -170,8 +172,9 @@ def _per_token_cast_with_precomputed_sf(
     round_sf: bool,
     use_packed_ue8m0: bool,
 ) -> Tensor:
-    sf = _untransposed(sf, x, use_tma_aligned_col_major_sf)
-    return blockwise.cast_with_scales(call, x, *_groups(fmt, num_per_channels), sf, round_sf, use_packed_ue8m0)
+    element, block = _groups(fmt, num_per_channels)
+    sf = _as_returned(call, sf, layout.values(x), block, use_tma_aligned_col_major_sf, use_packed_ue8m0)
+    return blockwise.cast_with_scales(call, x, element, block, sf, round_sf, use_packed_ue8m0)
 
 
 @operator("out")
@@ -186,8 +189,9 @@ def _per_token_cast_with_precomputed_sf_out(
     use_packed_ue8m0: bool,
     out: Tensor,
 ) -> None:
-    sf = _untransposed(sf, x, use_tma_aligned_col_major_sf)
-    blockwise.cast_with_scales(call, x, *_groups(fmt, num_per_channels), sf, round_sf, use_packed_ue8m0, out)
+    element, block = _groups(fmt, num_per_channels)
+    sf = _as_returned(call, sf, layout.values(x), block, use_tma_aligned_col_major_sf, use_packed_ue8m0)
+    blockwise.cast_with_scales(call, x, element, block, sf, round_sf, use_packed_ue8m0, out)
 
 
 def _groups(fmt: str, num_per_channels: int) -> tuple[Format, tuple[int, int]]:
@@ -195,18 +199,28 @@ def _groups(fmt: str, num_per_channels: int) -> tuple[Format, tuple[int, int]]:
 
 
 def _as_words(name: str, sf: Tensor, packed: bool) -> Tensor:
-    """View packed scales that come as bytes as the words that the operators take."""
+    """View a buffer for packed scales that comes as bytes as the words that the operators take."""
     if not (packed and isinstance(sf, Tensor) and sf.dtype == torch.uint8):
         return sf
     word = layout.scale_layout(choose_backend(sf, needs_cores=False)[0]).word
     if sf.ndim != 2 or sf.shape[1] % word.itemsize or not sf.is_contiguous():
         raise ValueError(f"{name} in uint8 must be a contiguous matrix of whole words, got shape {tuple(sf.shape)}")
-    return sf.view(word)
+    return sf.flatten().view(word).view(len(sf), sf.shape[1] // word.itemsize)
 
 
-def _untransposed(sf: Tensor, x: Tensor, column_major: bool) -> Tensor:
-    """Undo the transposition of column-major scales in storage form. If they are square, their strides show it."""
+def _as_returned(
+    call: Call, sf: Tensor, shape: tuple[int, int], block: tuple[int, int], column_major: bool, packed: bool
+) -> Tensor:
+    """Undo the storage form of given scales. Shape, dtype and flags tell the form; strides never do."""
+    is_bytes = packed and sf.dtype == torch.uint8
+    if is_bytes:
+        word = layout.scale_layout(call.backend).word
+        if sf.ndim != 2 or sf.shape[1] % word.itemsize:
+            raise ValueError(f"sf in uint8 must be a matrix of whole {word} words, got shape {tuple(sf.shape)}")
+        sf = layout.as_words(call, sf, word)
     if not column_major or sf.ndim != 2:
         return sf
-    is_stored = sf.stride(1) == 1 if sf.shape[0] == sf.shape[1] else sf.shape[1] == layout.values(x)[0]
+    rows, columns = layout.scale_shape(shape, block, sf.dtype)
+    # No cast returns bytes, so they are in storage form even if they are square.
+    is_stored = (is_bytes or sf.shape != (rows, columns)) and sf.shape == (columns, rows)
     return sf.T if is_stored else sf

@@ -11,6 +11,8 @@ from cann_ops_tilelang.runtime import Call, operator
 def per_token_cast_and_cast_back(x: Tensor, fmt: str, num_per_channels: int, round_sf: bool = False) -> None:
     """Replace `x` by what `per_token_cast` and then `per_token_cast_back` make of it, bit for bit.
 
+    Autograd does not see the rounding, so the gradient of `x` passes straight through it.
+
     Args:
         x: `(tokens, hidden)`, bf16, fp16 or fp32. Each row is contiguous; the rows may be spaced apart.
         fmt: `"e4m3"` or `"e2m1"`.

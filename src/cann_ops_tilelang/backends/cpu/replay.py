@@ -5,7 +5,7 @@ run from cold caches, and take a tenth of a millisecond. Both depend on metadata
 a second time, its allocations and launches are recorded, and later calls repeat them on their own tensors.
 
 A repetition cannot drop a step, because the recording sees all that a call does to a tensor. If that is anything but
-reading metadata, taking views, `empty`, `check_values` and launching kernels, the call is never repeated.
+reading metadata, taking views, `empty`, the two checks below and launching kernels, the call is never repeated.
 """
 
 import threading
@@ -62,6 +62,7 @@ class _Plan(NamedTuple):
     checks: list[tuple[Check, int]]
     allocations: list[_Allocation]
     launches: list[_Launch]
+    reports: list[tuple[Check, int]]
     results: list[_Result]
     container: type | None
 
@@ -76,6 +77,8 @@ class _Plan(NamedTuple):
             for place, number in pointers:
                 values[place] = tensors[number].data_ptr()
             entry(pack(*values))
+        for check, number in self.reports:
+            check(tensors[number])
         results = [
             tensors[number] if view is None else tensors[number].view(-1).view(view[0]).as_strided(*view[1:])
             for number, view in self.results
@@ -93,6 +96,7 @@ class _Recording(TorchFunctionMode):
         self.first_allocation = len(arguments)
         self.checks: list[tuple[Check, int]] = []
         self.launches: list[_Launch] = []
+        self.reports: list[tuple[Check, int]] = []
         self.is_repeatable = len(self.numbers) == sum(map(_has_bytes, arguments))
         self.is_paused = self.has_watched = False
 
@@ -114,7 +118,7 @@ class _Recording(TorchFunctionMode):
         if not (self.is_repeatable and self.has_watched) or config.should_print_kernel_source():
             return None
         allocations = [_Allocation(tuple(each.shape), each.dtype) for each in self._allocated()]
-        return _Plan(self.checks, allocations, self.launches, results, container)
+        return _Plan(self.checks, allocations, self.launches, self.reports, results, container)
 
     def _allocated(self) -> list[Any]:
         return self.tensors[self.first_allocation :]
@@ -180,10 +184,22 @@ def check_values(check: Check, argument: Tensor) -> None:
         recording.checks += [(check, number) for number in numbers]
 
 
+def check_report(check: Check, report: Tensor) -> None:
+    """Call `check` on a tensor from `empty` that kernels have filled: now, and after each repetition's launches."""
+    if dry_run.state.wanted is None:
+        with unwatched():
+            check(report)
+    if (recording := _active.recording) is not None:
+        numbers = [number for number, each in enumerate(recording.tensors) if each is report]
+        recording.is_repeatable &= bool(numbers)
+        recording.reports += [(check, number) for number in numbers]
+
+
 def launch(entry: Callable[[bytes], None], pack: Callable[..., bytes], values: list[Any], pointers: list[int]) -> None:
     """Run `entry(pack(*values))`. `pointers` are the places of the tensors' addresses among the values."""
     if (recording := _active.recording) is not None:
         numbered = [(place, recording.number_of(values[place])) for place in pointers if values[place]]
+        recording.is_repeatable &= not recording.reports  # a repetition would launch this before it has checked them
         recording.launches.append(_Launch(entry, pack, values, numbered))
     entry(pack(*values))
 

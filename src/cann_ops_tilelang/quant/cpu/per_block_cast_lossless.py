@@ -1,8 +1,10 @@
 """The kernel of `per_block_cast_lossless`. A task is one row of output blocks, up to `TILE_BLOCKS` of them."""
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from cann_ops_tilelang.backends import cpu
 from cann_ops_tilelang.backends.cpu import dialect as V
@@ -48,12 +50,16 @@ def forward(call: Call, *, source: Quantized, target: Target) -> None:
         Encoding(source.format, x_width, source.sf.dtype), Encoding(target.format, width, sf.dtype)
     )
     tasks = -(-rows // block_rows) * -(-columns // (width * TILE_BLOCKS))
-    fault = torch.full((1,), -1, dtype=torch.int64, device="cpu")
+    faults = call.empty((tasks,), torch.int64)
     inputs = launching.with_adjacent_columns(source.data), launching.readable_scales(source.sf, source.block)
     heights = min(x_rows, rows), min(block_rows, rows)
     with launching.writable_scales(sf) as written:
-        kernel(tasks, 2 * data.nbytes, *inputs, data, written, fault, *heights, cpu.should_stream(data, columns))
-    if (index := int(fault)) >= 0:
+        kernel(tasks, 2 * data.nbytes, *inputs, data, written, faults, *heights, cpu.should_stream(data, columns))
+    cpu.check_report(partial(_require_no_fault, columns), faults)
+
+
+def _require_no_fault(columns: int, faults: Tensor) -> None:
+    if (index := int(faults.max())) >= 0:
         raise ValueError(
             f"x cannot be cast losslessly: the value at {divmod(index, columns)} would change. Scales must be finite "
             "powers of two (round_sf=True); under one output block, those of non-zero blocks must be within a factor "
@@ -63,8 +69,8 @@ def forward(call: Call, *, source: Quantized, target: Target) -> None:
 
 @cpu.kernel
 def widen_losslessly(source: Encoding, target: Encoding) -> V.PrimFunc:
-    """Where a value would change, `fault` receives its row and column as one index into the matrix."""
-    rows, columns = V.sizes("rows", "columns")
+    """A task's entry of `faults` is the index in the matrix of a value that would change, or else -1."""
+    rows, columns, tasks = V.sizes("rows", "columns", "tasks")
     ratio = target.width // source.width
     # A group is input blocks under one output block, and a piece is whole groups.
     group = max(size for size in range(1, _PIECE_BLOCKS + 1) if ratio % size == 0)
@@ -80,7 +86,7 @@ def widen_losslessly(source: Encoding, target: Encoding) -> V.PrimFunc:
         x_sf: scales.declare("x_sf", source),
         data: T.Tensor((rows, columns), "uint8"),
         sf: scales.declare("sf", target),
-        fault: T.Tensor((1,), "int64"),
+        faults: T.Tensor((tasks,), "int64"),
         x_block_rows: T.int64,
         block_rows: T.int64,
         bypasses_cache: T.int64,
@@ -109,6 +115,8 @@ def widen_losslessly(source: Encoding, target: Encoding) -> V.PrimFunc:
             is_last = bottom == rows if target.width == 1 else first + across == blocks
             scales.write_run(sf, target, i, first, across, out_scales, 0, is_last)
 
+            fault = T.alloc_local((1,), "int64")
+            fault[0] = T.int64(-1)
             table, above = elements.alloc_table(e4m3_codes, "int8"), T.alloc_local((_PIECE_BLOCKS,), "int32")
             for start, count in V.pieces(x_across, longest):
                 for g, k in T.grid(V.keep(V.ceil_div(count, group)), group):
@@ -116,6 +124,7 @@ def widen_losslessly(source: Encoding, target: Encoding) -> V.PrimFunc:
                 _widen(
                     given, _Piece(top, bottom, first * ratio + start, count), above, table, data, fault, bypasses_cache
                 )
+            faults[task] = fault[0]
 
     return widen_losslessly
 
