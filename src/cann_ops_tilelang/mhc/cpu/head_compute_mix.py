@@ -98,7 +98,8 @@ def head_mix_backward(streams: int) -> V.PrimFunc:
             scale_sum = T.alloc_local((1,), V.FLOATS)
             base_sums = T.alloc_local((streams * V.lanes(),), "float32")
             scale_sum[0] = V.splat(0.0)
-            T.clear(base_sums)
+            for i in T.serial(streams * V.lanes()):  # TileLang would unroll a `T.clear`, however long
+                base_sums[i] = 0.0
 
             for i, count in V.vectors(elements):
                 phase = V.mod(i, streams * V.lanes())

@@ -43,7 +43,8 @@ def merge_backward(columns: int) -> V.PrimFunc:
             length = V.keep(T.min(width - start, columns))
             # Apart from `normw_grad`, which may be large enough to swallow each term by itself.
             sums = T.alloc_local((columns,), "float32")
-            T.clear(sums)
+            for offset in T.serial(columns):
+                sums[offset] = 0.0
             for j in T.serial(logits):
                 for offset, count in V.vectors(length):
                     k = start + offset

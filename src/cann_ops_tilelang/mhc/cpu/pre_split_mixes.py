@@ -105,7 +105,8 @@ def split_backward(streams: int) -> V.PrimFunc:
             z_grad = T.alloc_local((V.lanes(), logits), "float32")
             # Row 0 is for the base and row 1 for the scale. The totals are doubles, so a long sum loses nothing.
             sums, totals = T.alloc_local((2, logits), "float32"), T.alloc_local((2, logits), "float64")
-            T.clear(totals)
+            for row, j in T.grid(2, logits):  # TileLang would unroll a `T.clear`, however long
+                totals[row, j] = 0.0
             for group in T.serial(V.ceil_div(tokens, V.lanes())):
                 first, count = tokens_of(group, V.lanes(), tokens)
                 for token in T.serial(count):
@@ -119,7 +120,8 @@ def split_backward(streams: int) -> V.PrimFunc:
                         )
                     for entry in T.serial(streams * streams):
                         z_grad[token, 2 * streams + entry] = comb_res_mix_grad[t, entry]
-                T.clear(sums)
+                for row, j in T.grid(2, logits):
+                    sums[row, j] = 0.0
                 for token in T.serial(count):
                     for j in T.serial(logits):
                         sums[0, j] += z_grad[token, j]

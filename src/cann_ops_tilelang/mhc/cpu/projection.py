@@ -142,7 +142,8 @@ def project_backward(dtype: torch.dtype, logits: int, columns: int) -> V.PrimFun
             values = T.alloc_local((_BACKWARD_TOKENS,), V.FLOATS)
             by_token = T.alloc_local((height,), V.FLOATS)
             by_logit = T.alloc_local((group_size,), V.FLOATS)
-            T.clear(grads)
+            for token, j in T.grid(_BACKWARD_TOKENS, groups * group_size):  # TileLang would unroll a `T.clear`
+                grads[token, j] = 0.0
             for j in T.serial(groups * group_size):
                 for offset, count in V.vectors(length):
                     sums[V.div(offset, lanes), j] = V.splat(0.0)

@@ -25,7 +25,8 @@ def rmsnorm_forward(logits: int) -> V.PrimFunc:
             first, count = tokens_of(task, V.lanes(), tokens)
             sums = T.alloc_local((logits + 1,), "float32")
             for t in T.serial(first, first + count):
-                T.clear(sums)
+                for j in T.serial(logits + 1):  # TileLang would unroll a `T.clear`, however long
+                    sums[j] = 0.0
                 for split in T.serial(splits):
                     for j in T.serial(logits):
                         sums[j] += out_mul_splitted[split, t, j]
