@@ -126,3 +126,28 @@ def test_the_projection_takes_any_shape(tokens, width, direction):
 def test_the_mixes_refuse_more_than_64_streams():
     with pytest.raises(NotImplementedError, match=r"on the CPU .* at most 64, got 65"):
         ops.mhc_sinkhorn_forward(torch.zeros(1, 65, 65), torch.zeros(1, 65, 65), 1, 0)
+
+
+@pytest.mark.parametrize("name", ["mhc_post_forward", "mhc_post_backward", "mhc_multilayer_recompute"])
+@pytest.mark.level(1)
+def test_more_streams_than_are_unrolled(name):
+    operator = cases.OPERATORS[name]
+    assert checking.faults(operator, operator.arguments(tokens=3, hidden=170, streams=17), CPU) == []
+
+
+SMALL_STACK = """
+import torch
+from cann_ops_tilelang import nn
+
+torch.set_num_threads(4)
+residual = torch.randn(2048, 4, 256, dtype=torch.bfloat16, requires_grad=True)
+sum(result.sum() for result in nn.HyperConnection(256)(residual)).backward()
+assert residual.grad.isfinite().all()
+"""
+
+
+@pytest.mark.level(1)
+def test_a_layer_trains_on_threads_with_small_stacks(python):
+    """The projection's tiles alone are larger than these stacks."""
+    result = python("-c", SMALL_STACK, OMP_STACKSIZE="64K")
+    assert result.returncode == 0, result.stderr
