@@ -62,6 +62,18 @@ task_sweep() {
   scripts/run_test.sh -m sweep
 }
 
+# The tests that meet the small dependencies, with each at its lower bound. transformers needs newer ones, and
+# ml_dtypes must fit the old numpy. Some of these releases have no wheels for a Python after 3.11.
+task_lowest() (
+  scratch=$(mktemp -d)
+  trap 'rm -rf "$scratch"' EXIT
+  sed -n '/^dependencies/,/^\[project.scripts/p' pyproject.toml | grep -oE '[a-z_-]+>=[0-9.]+' |
+    grep -vE '^(torch|tilelang|transformers)>' | sed 's/>=/==/' >"$scratch/lowest.txt"
+  python -m pip install --quiet --no-warn-conflicts --target "$scratch/site" --requirement "$scratch/lowest.txt" ml_dtypes
+  PYTHONPATH=$scratch/site${PYTHONPATH:+:$PYTHONPATH} python -m pytest -x --backend cpu \
+    --ignore tests/checkpoint/test_loaders.py tests/{checkpoint,cli,evaluation,stored,testing} tests/backends/test_cache.py
+)
+
 task_all() {
   task_lint
   task_cpu
@@ -72,7 +84,7 @@ task_all() {
 (($#)) || set -- "${OPS_TILELANG_CI_TASK:-all}"
 for task; do
   if ! declare -F "task_$task" >/dev/null; then
-    echo "There is no task '$task'. Choose from lint, cpu, wheel, npu, gpu, benchmark, sweep and all." >&2
+    echo "There is no task '$task'. Choose from lint, cpu, wheel, npu, gpu, benchmark, sweep, lowest and all." >&2
     exit 2
   fi
 done

@@ -93,5 +93,10 @@ def test_the_benchmark_task_runs_only_benchmarks(script):
     assert (status, "--run-benchmark -m benchmark" in call) == (1, True)
 
 
+def test_the_lowest_task_installs_and_then_tests(script):
+    status, (install, tests) = script("run_ci.sh", "lowest", statuses="pytest=1")
+    assert (status, "lowest.txt" in install, "tests/cli" in tests) == (1, True, True)
+
+
 def test_an_unknown_task_runs_nothing(script):
     assert script("run_ci.sh", "lint", "tpu") == (2, [])
