@@ -70,8 +70,10 @@ task_lowest() (
   sed -n '/^dependencies/,/^\[project.scripts/p' pyproject.toml | grep -oE '[a-z_-]+>=[0-9.]+' |
     grep -vE '^(torch|tilelang|transformers)>' | sed 's/>=/==/' >"$scratch/lowest.txt"
   python -m pip install --quiet --no-warn-conflicts --target "$scratch/site" --requirement "$scratch/lowest.txt" ml_dtypes
-  PYTHONPATH=$scratch/site${PYTHONPATH:+:$PYTHONPATH} python -m pytest -x --backend cpu \
-    --ignore tests/checkpoint/test_loaders.py tests/{checkpoint,cli,evaluation,stored,testing} tests/backends/test_cache.py
+  # The newer packages behind these still announce their pytest plugins.
+  export PYTHONPATH=$scratch/site${PYTHONPATH:+:$PYTHONPATH} PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTEST_PLUGINS=xdist.plugin
+  python -m pytest -x --backend cpu --ignore tests/checkpoint/test_loaders.py \
+    tests/{checkpoint,cli,evaluation,stored,testing} tests/backends/test_cache.py
 )
 
 task_all() {
