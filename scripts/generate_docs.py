@@ -100,7 +100,7 @@ def _signature(function: griffe.Function) -> str:
 
 def _sections(function: griffe.Function) -> Iterator[str]:
     """Yield a docstring as Markdown. Its prose and its indented formulas are that already."""
-    for section in function.docstring.parse(returns_multiple_items=False, returns_named_value=False, warnings=False):
+    for section in function.docstring.parse(returns_multiple_items=False, warnings=False):
         if isinstance(section, griffe.DocstringSectionParameters):
             yield "\n".join(f"- `{each.name}`: {' '.join(each.description.split())}" for each in section.value)
         elif isinstance(section, griffe.DocstringSectionRaises):

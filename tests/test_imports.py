@@ -43,11 +43,15 @@ def imports_in(source, module):
                 yield node.lineno, tuple(parts or ["__init__"])
 
 
+def is_of_cases(module):
+    return module[0] in cases.families() and module[1:2] in [("cases",), ("case_arguments",)]
+
+
 def points_up_or_across(module, imported):
     """A name that is in no layer comes from the package's own `__init__`, which is above all."""
-    if module[0] in cases.families() and module[1] == "cases":  # they are the tools', and use their types
+    if is_of_cases(module):  # they are the tools', and use their types
         return imported[0] not in (module[0], "evaluation") and DEPTHS.get(imported[0], 0) <= DEPTHS[module[0]]
-    if imported[0] in cases.families() and imported[1:2] == ("cases",):
+    if is_of_cases(imported):
         return module[0] != "evaluation"
     return imported[0] != module[0] and DEPTHS.get(imported[0], 0) <= DEPTHS[module[0]]
 
@@ -59,7 +63,7 @@ def mixes_backends(module, imported):
 
 def contract_knows_hardware(module, imported):
     """A contract names its family's launchers, and nothing of a back end itself."""
-    is_contract = module[0] in cases.families() and BACKENDS.isdisjoint(module) and module[1] != "cases"
+    is_contract = module[0] in cases.families() and BACKENDS.isdisjoint(module) and not is_of_cases(module)
     return is_contract and imported[0] != module[0] and not BACKENDS.isdisjoint(imported)
 
 

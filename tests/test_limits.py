@@ -77,7 +77,6 @@ def swept(operator):
         for_case(case, target)
         for target in (*TARGETS.values(), "ascend", "cuda")
         for operator in cases.operators()
-        if operator.warmup  # TRANSITION
         for case in swept(operator)
     ],
     indirect=["device"],

@@ -52,14 +52,14 @@ def user_folder(tmp_path, monkeypatch):
 
 
 def test_the_readme_restores_its_weight():
-    ((code, _),), names = blocks("README.md", "python"), {}
+    (code, _), names = blocks("README.md", "python")[-1], {}
     exec(code, names)
     restored, weight = names["restored"][:256].float(), names["weight"][:256].float()
     assert (restored - weight).norm() < 0.04 * weight.norm()
 
 
 @pytest.mark.level(1)
-@pytest.mark.parametrize("page", [page for page in PLAIN_PAGES if blocks(page, "python") and page != "README.md"])
+@pytest.mark.parametrize("page", [page for page in PLAIN_PAGES if blocks(page, "python")])
 def test_python(page, user_folder, python):
     """A page's blocks are one program, in a process of its own, since they may change settings."""
     code = "\n".join(code for code, _ in blocks(page, "python"))
@@ -146,11 +146,15 @@ def test_commands_name_files_tasks_and_options_that_exist():
                 command.make_context(words[1], words[2:]).close()
 
 
-@pytest.mark.level(1)
-def test_the_tutorial_adds_an_operator_in_six_files(tmp_path, python):
+@pytest.mark.parametrize(
+    "skipped",
+    [pytest.param(PYTEST, marks=pytest.mark.level(1)), pytest.param((), marks=pytest.mark.level(2))],
+    ids=["commands", "tests too"],
+)
+def test_the_tutorial_adds_an_operator_in_six_files(skipped, tmp_path, python):
     pytest.importorskip("griffe")
     package = shutil.copytree(Path(cann_ops_tilelang.__file__).parent, tmp_path / "src/cann_ops_tilelang")
-    for name in ("docs", "scripts", "tests"):
+    for name in ("docs", "examples", "scripts", "tests"):
         shutil.copytree(ROOT / name, tmp_path / name)
     for name in ("README.md", "CONTRIBUTING.md", "pyproject.toml"):
         shutil.copy(ROOT / name, tmp_path)
@@ -162,9 +166,13 @@ def test_the_tutorial_adds_an_operator_in_six_files(tmp_path, python):
         with (package / name).open("a") as file:
             file.write(f"\n\n{code}")
     for _, (program, *arguments), _ in commands(TUTORIAL):
+        if program in skipped:
+            continue
         module = ["-m", "cann_ops_tilelang"] if program in COMMAND_LINE else ["-m", "pytest"] * (program in PYTEST)
         options = ["--quick"] if arguments[0] == "bench" else ["--backend", "cpu"] * (program in PYTEST)
-        result = python(*module, *arguments, *options, cwd=tmp_path, PYTHONPATH=str(package.parent))
+        result = python(
+            *module, *arguments, *options, cwd=tmp_path, PYTHONPATH=str(package.parent), OPS_TILELANG_TEST_LEVEL="0"
+        )
         assert result.returncode == 0, result.stdout + result.stderr
     assert "### `square_backward`" in (tmp_path / "docs/reference.md").read_text()
     assert '"square_forward",' in (package / "__init__.py").read_text()

@@ -1,7 +1,6 @@
 """What the kernels of Ascend and CUDA share: TileLang's JIT on the device, and the simulator on the CPU."""
 
 import functools
-import importlib  # TRANSITION
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ClassVar, ParamSpec, TypeVar, cast
@@ -105,22 +104,15 @@ class Kernel(ABC):
         """Queue a run on the device's current stream."""
 
     @classmethod
-    def of(cls: type[_Kernel], factory: Callable[_Parameters, Any], *old: Any) -> Callable[_Parameters, _Kernel]:
+    def of(cls: type[_Kernel], factory: Callable[_Parameters, Any]) -> Callable[_Parameters, _Kernel]:
         """Decorate a function that returns a `T.prim_func`, so that it returns that as a kernel."""
-        if isinstance(factory, str):  # TRANSITION
-            return _made(cls, Definition.of(getattr(importlib.import_module(factory), old[0]), *old[1:]))
 
         @functools.lru_cache(maxsize=None, typed=True)
         @functools.wraps(factory)
         def load(*arguments: Any, **keywords: Any) -> _Kernel:
-            return _made(cls, Definition.of(factory, *arguments, **keywords))
+            return cls(Definition.of(factory, *arguments, **keywords))
 
         return cast(Callable[_Parameters, _Kernel], load)
-
-
-@functools.cache
-def _made(kind: Any, definition: Definition) -> Any:
-    return kind(definition)
 
 
 def _cached_by_tilelang(

@@ -43,9 +43,6 @@ def within_limits(layout: Layout = "dense", **parameters: Any) -> Variant:
     return Variant(parameters, layout, portable=False)
 
 
-on_cpu = within_limits  # TRANSITION
-
-
 def smoke(variant: Variant) -> Variant:
     """Mark a variant as a smoke test. Those of one operator should share a kernel, and one be ragged."""
     return dataclasses.replace(variant, is_smoke_test=True)
@@ -116,7 +113,7 @@ class Operator:
     checks: Sequence[Variant]
     benchmarks: Sequence[Variant]
     """The first is the one that a quick run takes."""
-    warmup: Callable[[Model], Iterable[Parameters]] | None = None  # TRANSITION: it becomes required
+    warmup: Callable[[Model], Iterable[Parameters]]
     """Gives calls that between them launch every kernel that a model needs, at any token count."""
     backends: Sequence[str] = tuple(BACKENDS)
     """Those that have a kernel."""

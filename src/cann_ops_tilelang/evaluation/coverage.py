@@ -1,9 +1,7 @@
 """The calls of the case list that stand for all that a model makes, and the kernels that they need."""
 
-import itertools
-import re
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import torch
 
@@ -11,13 +9,8 @@ from cann_ops_tilelang.backends import dry_run
 from cann_ops_tilelang.backends.definition import Definition
 from cann_ops_tilelang.evaluation import cases
 from cann_ops_tilelang.evaluation.case import Case, Model, Operator, Variant, map_tensors
-from cann_ops_tilelang.mhc.logits import logit_count
 
 DEFAULT_CASTS = ("token", "block", "channel", "lossless", "mx", "mx:fmt=e4m3")
-
-# One row has strides of its own. Many tokens can need a second kernel, which adds up the cores' partial sums.
-_FEW_TOKENS, _MANY_TOKENS = (1, 3), 4096
-_BACKWARD = re.compile(r"_backward$|_bwd$|_grad_")
 
 
 class Needs(NamedTuple):
@@ -37,20 +30,12 @@ def select(names: Iterable[str] = (), backward: bool = True) -> list[Operator]:
             choices = ", ".join((*sorted(cases.families()), *cases.OPERATORS))
             raise ValueError(f"there is no operator or family {name!r}; choose from {choices}")
         chosen += [each.name for each in cases.operators() if name in (each.name, each.family)]
-    return [
-        operator
-        for operator in cases.operators(chosen)
-        if backward or not (operator.backward_of or _BACKWARD.search(operator.name))
-    ]
+    return [operator for operator in cases.operators(chosen) if backward or not operator.backward_of]
 
 
 def calls(operators: Iterable[Operator], model: Model) -> list[Case]:
     """Return cases that between them launch every kernel that these operators need for `model`, at any token count."""
-    found = (
-        Case(operator, Variant(parameters))
-        for operator in operators
-        for parameters in (operator.warmup(model) if operator.warmup else _layer_calls(operator, model))
-    )
+    found = (Case(operator, Variant(parameters)) for operator in operators for parameters in operator.warmup(model))
     return list({case.id: case for case in found}.values())
 
 
@@ -82,31 +67,3 @@ def kernels_of(case: Case, device: torch.device) -> list[Definition]:
     with dry_run.listing() as launched:
         case.operator.function(**arguments)
     return launched
-
-
-def _layer_calls(operator: Operator, model: Model) -> Iterator[dict[str, Any]]:
-    """Vary those parameters of the operator's checks that choose a kernel. Its first benchmark gives the others."""
-    known = {name for variant in operator.checks for name in variant.parameters}
-    dtypes = [dtype for dtype in model.dtypes if dtype != "fp16"]
-    if not dtypes:  # only the casts take fp16
-        return
-    is_wide = not known.isdisjoint({"hidden", "width"})
-    for hidden, streams, (longest, tables) in itertools.product(model.widths, model.streams, model.ngrams):
-        choices: dict[str, Sequence[Any]] = {
-            "tokens": _FEW_TOKENS if is_wide else (*_FEW_TOKENS, _MANY_TOKENS),
-            "hidden": [hidden],
-            "width": [streams * hidden],
-            "streams": [streams],
-            "logits": [logit_count(streams), streams],  # a connection's and the head's
-            "dtype": dtypes if "tokens" in known else [*dtypes, "fp32"],  # the layers pass weights in fp32
-            "residual": [True, False],
-            "save_for_backward": [True, False],
-            "repeat": model.sinkhorn_iters,
-            "splits": [1, 2],
-            "partials": [1],
-            "longest": [longest],
-            "tables": [tables],
-        }
-        varied = {name: values for name, values in choices.items() if name in known}
-        for values in itertools.product(*varied.values()):
-            yield {**operator.benchmarks[0].parameters, **dict(zip(varied, values, strict=True))}

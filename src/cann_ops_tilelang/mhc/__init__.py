@@ -1,4 +1,6 @@
-"""Manifold hyper-connections (mHC), which widen a model's residual into several mixed streams."""
+"""Hyper-connections: the steps of mHC, which widens the residual into several mixed streams."""
+
+# The rest is written by scripts/generate_exports.py.
 
 from cann_ops_tilelang.mhc.expand import expand_to_mhc_backward, expand_to_mhc_forward
 from cann_ops_tilelang.mhc.head_compute_mix import mhc_head_compute_mix_backward, mhc_head_compute_mix_forward

@@ -1,4 +1,6 @@
-"""FP8, FP4 and MX quantization."""
+"""Quantization: casts to and from FP8, FP4 and the MX formats."""
+
+# The rest is written by scripts/generate_exports.py.
 
 from cann_ops_tilelang.quant.cast_back import cast_back, per_token_cast_back
 from cann_ops_tilelang.quant.common import unpack_from_e2m1fn_x2

@@ -1,9 +1,8 @@
 """The choice of back end, and what a contract may ask of it during one call."""
 
-import importlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Concatenate, Generic, NoReturn, ParamSpec
+from typing import Concatenate, Generic, NoReturn, ParamSpec
 
 import torch
 
@@ -40,15 +39,14 @@ def choose_backend(tensor: torch.Tensor, needs_cores: bool) -> tuple[str, int]:
 class Call:
     """One call of an operator on real tensors."""
 
-    __slots__ = ("backend", "cores", "device", "family", "operator")
+    __slots__ = ("backend", "cores", "device", "operator")
 
     is_real = True
 
-    def __init__(self, operator: str, backend: str, cores: int, device: torch.device, family: str = "") -> None:
+    def __init__(self, operator: str, backend: str, cores: int, device: torch.device) -> None:
         if device.type not in _DEVICE_TYPES.get(backend, ()):
             raise ValueError(f"backend {backend!r} cannot run tensors on device {device}")
         self.operator, self.backend, self.cores, self.device = operator, backend, cores, device
-        self.family = family  # TRANSITION
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         """Allocate a contiguous result or scratch tensor."""
@@ -66,14 +64,6 @@ class Call:
     def refuse(self, reason: str) -> NoReturn:
         """Refuse a valid call. The reason follows the names of the operator and the back end."""
         raise NotImplementedError(f"{self.operator} on {BACKENDS[self.backend]} {reason}")
-
-    @property
-    def kernels(self) -> Any:  # TRANSITION
-        return importlib.import_module(f"{self.family}.{self.backend}")
-
-    def launch(self, launcher: str, *arguments: Any) -> None:  # TRANSITION
-        if self.is_real:
-            getattr(self.kernels, launcher)(self, *arguments)
 
 
 class FakeCall(Call):

@@ -1,20 +1,11 @@
 """Whether two tensors share memory."""
 
-from collections.abc import Iterable
 from types import SimpleNamespace
 
 import numpy
 from torch import Tensor
 
-
-def are_apart(tensors: Iterable[Tensor]) -> bool:
-    """Tell whether each tensor ends before the next begins. That is usual, and much cheaper than `refuse_overlap`."""
-    reach = 0
-    for start, end in sorted(map(_span, tensors)):
-        if start < reach:
-            return False
-        reach = end
-    return True
+from cann_ops_tilelang.backends.extents import extent
 
 
 def refuse_overlap(outputs: dict[str, Tensor], tensors: dict[str, Tensor]) -> None:
@@ -33,11 +24,7 @@ def refuse_overlap(outputs: dict[str, Tensor], tensors: dict[str, Tensor]) -> No
 
 def _span(tensor: Tensor) -> tuple[int, int]:
     """Return the addresses between which a tensor lies."""
-    start = tensor.data_ptr()
-    if tensor.is_contiguous():  # as every empty tensor is
-        return start, start + tensor.nbytes
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return start, start + (last + 1) * tensor.itemsize
+    return tensor.data_ptr(), tensor.data_ptr() + extent(tensor)
 
 
 def _addresses(tensor: Tensor) -> numpy.ndarray:

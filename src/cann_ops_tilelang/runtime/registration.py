@@ -1,17 +1,19 @@
 """Registration of a contract as an operator of `torch.ops.cann_ops_tilelang`."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from cann_ops_tilelang.backends.cpu.replay import Replayer
+from cann_ops_tilelang.backends.extents import are_apart, extent
 from cann_ops_tilelang.runtime.call import Call, FakeCall, choose_backend
 from cann_ops_tilelang.runtime.derivatives import AutogradKernel, Gradient, hide_from_dynamo
-from cann_ops_tilelang.runtime.overlap import are_apart, refuse_overlap
+from cann_ops_tilelang.runtime.overlap import refuse_overlap
 from cann_ops_tilelang.runtime.parameters import PAIRS, RULES, TENSORS, Rule, common_device, listed, named
 
 _Arguments = ParamSpec("_Arguments")
@@ -41,7 +43,6 @@ def operator(
 
     def register(contract: Callable[..., _Result]) -> Callable[..., _Result]:
         name = contract.__name__.removeprefix("_")
-        family = contract.__module__.rpartition(".")[0]  # TRANSITION
         signature = inspect.signature(contract)
         types = {key: parameter.annotation for key, parameter in list(signature.parameters.items())[1:]}
         positions = {key: position for position, key in enumerate(types)}
@@ -51,16 +52,26 @@ def operator(
 
         def run(kind: type[Call], *arguments: Any) -> _Result:
             *own, backend, cores = arguments
-            return contract(kind(name, backend, cores, common_device(tensors, arguments), family), *own)
+            return contract(kind(name, backend, cores, common_device(tensors, arguments)), *own)
+
+        def check_overlap(arguments: Sequence[Any]) -> None:
+            every = listed(tensors, arguments)
+            if not are_apart(
+                [each.data_ptr() for each in every], map(extent, every)
+            ):  # that is usual, and far cheaper to tell
+                refuse_overlap(named(written, arguments), named(tensors, arguments))
 
         pairs = [position for key, position in positions.items() if types[key] in PAIRS]
-        replayer = Replayer(partial(run, Call), list(tensors.values()), pairs)
+        replayer = Replayer(partial(run, Call), list(tensors.values()), pairs, check_overlap if written else None)
 
         @hide_from_dynamo
         def real(*arguments: Any) -> _Result:
-            if written and not are_apart(listed(tensors, arguments)):
-                refuse_overlap(named(written, arguments), named(tensors, arguments))
-            result = replayer.run(arguments) if is_replayable and arguments[-2] == "cpu" else run(Call, *arguments)
+            if is_replayable and arguments[-2] == "cpu":
+                result = replayer.run(arguments)
+            else:
+                if written:
+                    check_overlap(arguments)
+                result = run(Call, *arguments)
             if written:
                 torch.autograd.graph.increment_version(listed(written, arguments))
             return result
@@ -96,10 +107,11 @@ def gradient_of(forward: Callable[..., Any], *results: str) -> Callable[[_Formul
     return register
 
 
-def _caller(registered: Callable[..., _Result], named_rules: dict[str, Rule], needs_cores: bool) -> Callable[..., Any]:
+def _caller(registered: Any, named_rules: dict[str, Rule], needs_cores: bool) -> Callable[..., Any]:
     rules, usual = tuple(named_rules.items()), tuple(rule.usual for rule in named_rules.values())
+    direct = registered.op  # which saves an eager call one Python frame
 
-    def call(*arguments: Any) -> _Result:
+    def call(*arguments: Any) -> Any:
         # Each rule that is read costs a compiled function some guards.
         for position, value in enumerate(arguments):
             if type(value) is not usual[position] and not rules[position][1].accepts(value):
@@ -107,7 +119,7 @@ def _caller(registered: Callable[..., _Result], named_rules: dict[str, Rule], ne
                 has_no_text = isinstance(value, Tensor) or torch.compiler.is_compiling()  # it may be symbolic
                 shown = type(value).__name__ if has_no_text else repr(value)[:60]
                 raise TypeError(f"{name} must be {rule.description}, got {shown}")
-        return registered(*arguments, *choose_backend(arguments[0], needs_cores))
+        return (registered if is_dynamo_compiling() else direct)(*arguments, *choose_backend(arguments[0], needs_cores))
 
     return call
 

@@ -1,3 +1,4 @@
+import importlib
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,8 @@ BUFFER_BYTES = 1024
 def sample(monkeypatch):
     """Return a function that gives a kernel of kernels/ascend_samples.py by name."""
     monkeypatch.syspath_prepend(FOLDER / "kernels")
-    return lambda name, *parameters: ascend.kernel("ascend_samples", name, *parameters)
+    samples = importlib.import_module("ascend_samples")
+    return lambda name, *parameters: ascend.kernel(getattr(samples, name))(*parameters)
 
 
 @pytest.fixture(scope="session")

@@ -5,6 +5,7 @@ comparison.measure("cast_back", "384x4096", lambda: quant.cast_back(...), lambda
 comparison.conclude(capsys)
 """
 
+import importlib
 import inspect
 import os
 import statistics
@@ -60,7 +61,7 @@ def assert_matches_reference(name, cores, **parameters):
 
 def assert_lowers_within_ub(target, module, function, *parameters):
     """Lower a kernel whose module is named from inside the package, and return it."""
-    lowered = ascend.kernel(f"cann_ops_tilelang.{module}", function, *parameters).lower(target)
+    lowered = getattr(importlib.import_module(f"cann_ops_tilelang.{module}"), function)(*parameters).lower(target)
     assert lowered.entry in lowered.source
     assert 0 < lowered.ub_bytes <= ascend.UB_BYTES
     return lowered

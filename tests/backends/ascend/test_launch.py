@@ -105,8 +105,9 @@ def test_a_cached_kernel_runs_without_tilelang(sample):
     script = (
         "import sys, torch\n"
         "from cann_ops_tilelang.backends import ascend\n"
+        "from ascend_samples import affine\n"
         "y = torch.empty(3, 128)\n"
-        "ascend.kernel('ascend_samples', 'affine')(torch.ones(3, 128), None, y, 2.0, 2)\n"
+        "ascend.kernel(affine)()(torch.ones(3, 128), None, y, 2.0, 2)\n"
         "print(y.unique().item(), 'tilelang' in sys.modules)"
     )
     folders = [str(Path(__file__).parent / "kernels"), *filter(None, [os.environ.get("PYTHONPATH")])]

@@ -102,6 +102,6 @@ NOT_AT_ONE_TOKEN = {"mhc_multilayer_recompute", "per_block_cast_lossless"}  # li
 def test_a_check_sees_a_fault_that_only_a_repetition_has(operator, monkeypatch):
     """So each operator is replayed at one token, and `check` takes that path."""
     run = replay._Plan.run
-    monkeypatch.setattr(replay._Plan, "run", lambda plan, tensors: run(plan._replace(launches=[]), tensors))
+    monkeypatch.setattr(replay._Plan, "run", lambda plan, *tensors: run(plan._replace(launches=[]), *tensors))
     case = benchmark.with_tokens(Case(operator, operator.benchmarks[0]), 1)
     assert checking.case_faults(case, torch.device("cpu"))

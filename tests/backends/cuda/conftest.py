@@ -1,3 +1,4 @@
+import importlib
 import os
 import shutil
 from pathlib import Path
@@ -11,7 +12,8 @@ from cann_ops_tilelang.backends import cuda
 def sample(monkeypatch):
     """Return a function that gives a kernel of kernels/cuda_samples.py by name."""
     monkeypatch.syspath_prepend(Path(__file__).parent / "kernels")
-    return lambda name, *parameters: cuda.kernel("cuda_samples", name, *parameters)
+    samples = importlib.import_module("cuda_samples")
+    return lambda name, *parameters: cuda.kernel(getattr(samples, name))(*parameters)
 
 
 @pytest.fixture(scope="session")

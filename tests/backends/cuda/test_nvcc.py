@@ -1,6 +1,7 @@
 """The kernels at the widths of models, through NVIDIA's compiler. No GPU is needed."""
 
 import dataclasses
+import functools
 import re
 import subprocess
 
@@ -30,11 +31,14 @@ def at_width(case, width):
     return benchmark.with_tokens(Case(case.operator, dataclasses.replace(case.variant, parameters=parameters)), 3)
 
 
+kernel_of = functools.cache(cuda.Kernel)
+
+
 def kernels_of(case):
     """Return the kernels that a case launches, without running them."""
     with dry_run.listing() as launched, simulate("cuda"):
         case.operator.function(**case.arguments())
-    return [cuda.kernel(each.module, each.function, *each.parameters) for each in launched]
+    return list(map(kernel_of, launched))
 
 
 def family_kernels(family):
@@ -112,8 +116,8 @@ def test_tilelangs_jit_builds_the_simulated_source(operator, nvcc):
 
 COMPILE = """
 import torch
-from cann_ops_tilelang.backends import cuda
-cuda.kernel("cann_ops_tilelang.mhc.cuda.expand", "expand_forward", torch.bfloat16, 4, 256).compile((9, 0))
+from cann_ops_tilelang.mhc.cuda.expand import expand_forward
+expand_forward(torch.bfloat16, 4, 256).compile((9, 0))
 """
 
 

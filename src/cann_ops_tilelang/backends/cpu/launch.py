@@ -1,7 +1,6 @@
 """Building, loading and launching CPU kernels."""
 
 import functools
-import importlib  # TRANSITION
 import json
 import platform
 import struct
@@ -94,10 +93,8 @@ def should_stream(result: torch.Tensor, row_bytes: int, *others: torch.Tensor, r
         return all(each.data_ptr() % replay.CACHE_LINE == 0 for each in (result, *others))
 
 
-def kernel(factory: Callable[_Parameters, Any], *old: Any) -> Callable[_Parameters, Callable[..., None]]:
+def kernel(factory: Callable[_Parameters, Any]) -> Callable[_Parameters, Callable[..., None]]:
     """Decorate a function that returns a `T.prim_func`, so that it returns that as a `Kernel`, built or cached."""
-    if isinstance(factory, str):  # TRANSITION
-        return kernel(getattr(importlib.import_module(factory), old[0]))(*old[1:])
     define: Any = functools.lru_cache(maxsize=None, typed=True)(functools.partial(Definition.of, factory))
 
     @functools.wraps(factory)

@@ -8,8 +8,9 @@ import math
 import mmap
 import os
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from functools import partial
 
 import torch
 
@@ -53,6 +54,14 @@ def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         return torch.empty(shape, dtype=dtype, device="cpu")
     except RuntimeError as error:
         raise torch.OutOfMemoryError(f"cannot allocate a result of {size} bytes: {error}") from error
+
+
+def maker(like: torch.Tensor) -> Callable[[], torch.Tensor]:
+    """Return the quickest way to do what `empty` does for the shape and dtype of a contiguous tensor."""
+    if like.nbytes >= SMALLEST_POOLED:
+        return partial(empty, tuple(like.shape), like.dtype)
+    # As Inductor's graphs allocate. `torch.empty` takes three times as long, and would be a third of a small call.
+    return partial(vars(torch._C._dynamo.guards)["_empty_strided_cpu"], tuple(like.shape), like.stride(), like.dtype)
 
 
 def pooled_bytes() -> int:

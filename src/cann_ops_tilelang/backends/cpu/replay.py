@@ -21,6 +21,7 @@ from cann_ops_tilelang import config
 from cann_ops_tilelang.backends import dry_run
 from cann_ops_tilelang.backends.allocation import override
 from cann_ops_tilelang.backends.cpu import memory
+from cann_ops_tilelang.backends.extents import are_apart, extent
 
 CACHE_LINE = 64
 
@@ -48,6 +49,7 @@ class _Launch(NamedTuple):
 class _Allocation(NamedTuple):
     shape: Sequence[int]
     dtype: torch.dtype
+    allocate: Callable[[], Tensor]
 
 
 class _Result(NamedTuple):
@@ -65,24 +67,29 @@ class _Plan(NamedTuple):
     reports: list[tuple[Check, int]]
     results: list[_Result]
     container: type | None
+    extents: list[int]
+    """The bytes from the start of each argument to its end."""
 
-    def run(self, tensors: list[Any]) -> Any:
+    def run(self, tensors: list[Any], addresses: list[int]) -> Any:
         for check, number in self.checks:
             check(tensors[number])
         allocator = override.allocator
-        for shape, dtype in self.allocations:
-            tensors.append(memory.empty(shape, dtype) if allocator is None else allocator(shape, dtype, _CPU))
+        for shape, dtype, allocate in self.allocations:
+            tensors.append(tensor := allocate() if allocator is None else allocator(shape, dtype, _CPU))
+            addresses.append(tensor.data_ptr())
         for entry, pack, recorded, pointers in self.launches:
             values = recorded.copy()
             for place, number in pointers:
-                values[place] = tensors[number].data_ptr()
+                values[place] = addresses[number]
             entry(pack(*values))
         for check, number in self.reports:
             check(tensors[number])
-        results = [
-            tensors[number] if view is None else tensors[number].view(-1).view(view[0]).as_strided(*view[1:])
-            for number, view in self.results
-        ]
+        results = []
+        for number, view in self.results:
+            tensor = tensors[number]
+            if view is not None:
+                tensor = (tensor if tensor.dtype == view[0] else tensor.view(-1).view(view[0])).as_strided(*view[1:])
+            results.append(tensor)
         return self.container(results) if self.container else results[0] if results else None
 
 
@@ -117,8 +124,9 @@ class _Recording(TorchFunctionMode):
         results = list(map(self._result, returned if container else () if returned is None else (returned,)))
         if not (self.is_repeatable and self.has_watched) or config.should_print_kernel_source():
             return None
-        allocations = [_Allocation(tuple(each.shape), each.dtype) for each in self._allocated()]
-        return _Plan(self.checks, allocations, self.launches, self.reports, results, container)
+        allocations = [_Allocation(tuple(each.shape), each.dtype, memory.maker(each)) for each in self._allocated()]
+        extents = [0 if each is None else extent(each) for each in self.tensors[: self.first_allocation]]
+        return _Plan(self.checks, allocations, self.launches, self.reports, results, container, extents)
 
     def _allocated(self) -> list[Any]:
         return self.tensors[self.first_allocation :]
@@ -207,30 +215,43 @@ def launch(entry: Callable[[bytes], None], pack: Callable[..., bytes], values: l
 class Replayer:
     """The recent plans of one operator."""
 
-    def __init__(self, function: Callable[..., Any], tensors: Sequence[int], lists: Sequence[int]) -> None:
-        """`tensors` and `lists` are the positions of such arguments of `function`."""
-        self._function, self._tensors, self._lists = function, tensors, lists
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        tensors: Sequence[int],
+        lists: Sequence[int],
+        refuse_overlap: Callable[[Sequence[Any]], None] | None = None,
+    ) -> None:
+        """`tensors` and `lists` are the positions of such arguments of `function`.
+
+        `refuse_overlap` sees the arguments before any call whose tensors are not known to lie apart.
+        """
+        self._function, self._tensors, self._lists, self._refuse_overlap = function, tensors, lists, refuse_overlap
         self._plans: dict[tuple[Any, ...], _Plan | None] = {}
         self._seen: set[tuple[Any, ...]] = set()
 
     def run(self, arguments: tuple[Any, ...]) -> Any:
         """Return `function(*arguments)`."""
-        if dry_run.state.wanted is not None:
-            return self._function(*arguments)
-        metadata = [*arguments, config.cpu_settings(), torch.get_num_threads()]
-        tensors = []
+        metadata = [*arguments, config.cpu_settings(), torch.get_num_threads(), dry_run.state.wanted is None]
+        tensors, addresses = [], []
         for position in self._tensors:
             tensors.append(tensor := arguments[position])
-            if tensor is not None:
+            if tensor is not None and tensor.is_cpu:
+                addresses.append(address := tensor.data_ptr())
                 # A streaming store needs whole cache lines.
-                is_aligned = tensor.is_cpu and tensor.data_ptr() % CACHE_LINE == 0
-                metadata[position] = tensor.dtype, tensor.shape, tensor.stride(), tensor.is_cpu, is_aligned
+                metadata[position] = tensor.dtype, tensor.shape, tensor.stride(), address % CACHE_LINE == 0
+            else:
+                addresses.append(0)
+                metadata[position] = tensor is None
         for position in self._lists:
             metadata[position] = None if arguments[position] is None else tuple(arguments[position])
         key = tuple(metadata)
-        if plan := self._plans.get(key):
-            return plan.run(tensors)
-        if key in self._seen and key not in self._plans:
+        plan = self._plans.get(key)
+        if self._refuse_overlap and not (plan and are_apart(addresses, plan.extents)):
+            self._refuse_overlap(arguments)
+        if plan:
+            return plan.run(tensors, addresses)
+        if key in self._seen and key not in self._plans and dry_run.state.wanted is None:
             return self._record(key, arguments, tensors)
         # Watching is slow, and many shapes come only once.
         returned = self._function(*arguments)

@@ -26,7 +26,8 @@ def forward(
     layer_input_list: list[Tensor],
     residual_list: list[Tensor],
 ) -> None:
-    kernel = recompute(initial_residual.dtype, *initial_residual.shape[1:], _LAYERS)
+    _, streams, hidden = initial_residual.shape
+    kernel = recompute(initial_residual.dtype, streams, hidden, _LAYERS)
     saved = pre_mix_list, layer_output_list, post_mix_list, comb_mix_list
     for first in range(0, len(layer_input_list), _LAYERS):
         group = slice(first, first + _LAYERS)

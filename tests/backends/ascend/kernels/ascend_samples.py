@@ -1,8 +1,7 @@
 """Small kernels for the tests of the launcher and the simulator."""
 
-import tilelang.ascend.language as T
+from cann_ops_tilelang.backends.ascend.language import S, T
 
-S = T.simd
 WIDTH = 128
 TILE_ROWS = 4
 
