@@ -70,7 +70,7 @@ def bench(
 ) -> None:
     """Check each result, then time it in turns with a copy of the same bytes and with PyTorch.
 
-    A simulator has no times, so it gives its counts of memory traffic and instructions, at 256 tokens.
+    A simulator has no times, so it gives its counts of memory traffic and instructions, at up to 256 tokens.
     """
     if saved:
         if not plot or any((operators, quick, as_json, weights, backend != common.Backend.CPU, matching, tokens)):
@@ -102,7 +102,7 @@ def bench(
         if weights is not None:
             selected = benchmark.on_weights(selected, weights)
         if simulator:
-            selected = benchmark.for_simulator(selected)
+            selected = benchmark.for_simulator(selected, simulator)
         if plot:
             if simulator or not any(map(benchmark.is_headline, selected)):
                 raise ValueError("--plot needs times: of a streaming operator at a model's size, and from no simulator")

@@ -19,6 +19,7 @@ from cann_ops_tilelang.evaluation.case import DTYPES, Arguments, Case, NamedMatr
 
 _MODEL_TOKENS = 2048
 _SIMULATED_TOKENS = 256
+_SIMULATED_PRODUCT_TOKENS = 16  # where the simulator does each multiplication of a matrix product
 _REPEATED_TOKENS = 512  # whole blocks, words and padding in every layout
 _COUNTS = {
     "ascend": ("gm_read_bytes", "gm_written_bytes", "vector_instructions"),
@@ -89,9 +90,14 @@ def at_model_size(cases: Sequence[Case], tokens: int) -> list[Case]:
     return [with_tokens(case, tokens) if _tokens(case) >= _MODEL_TOKENS else case for case in cases]
 
 
-def for_simulator(cases: Sequence[Case]) -> list[Case]:
+def for_simulator(cases: Sequence[Case], simulator: str) -> list[Case]:
     """Return the cases with few enough tokens to simulate. Real weights keep their shapes."""
-    return [case if _has_weights(case) else with_tokens(case, min(_tokens(case), _SIMULATED_TOKENS)) for case in cases]
+
+    def shortened(case: Case) -> Case:
+        is_slow = simulator == "cuda" and case.operator.multiplies
+        return with_tokens(case, min(_tokens(case), _SIMULATED_PRODUCT_TOKENS if is_slow else _SIMULATED_TOKENS))
+
+    return [case if _has_weights(case) else shortened(case) for case in cases]
 
 
 def time_case(case: Case, device: torch.device, rounds: int, compiled: bool) -> Timing:

@@ -98,7 +98,7 @@ def _require_the_cores(request: pytest.FixtureRequest) -> None:
 
 
 def _counted(item: pytest.Item, case: Case, simulator: str) -> Record:
-    (case,) = benchmark.for_simulator([case])
+    (case,) = benchmark.for_simulator([case], simulator)
     counts = benchmark.count_case(case, simulator)
     extras = {"bytes": counts.pop("bytes")}
     return _record(
