@@ -19,6 +19,7 @@ HELPERS = {
     "simulate": "backends.simulation",
     "simulate_kernel": "runtime.user_kernels",
     "QuantTensor": "quant.types",
+    "nvfp4_tensor_scale": "quant.common",
     "unpack_from_e2m1fn_x2": "quant.common",
 }
 """The public names that are no operators, each with its module. One in a family is exported by that too."""

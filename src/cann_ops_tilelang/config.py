@@ -35,6 +35,7 @@ _Function = TypeVar("_Function", bound=Callable[..., object])
 _VECTOR_CORES_VARIABLE = "OPS_TILELANG_NUM_VECTOR_CORES"
 _SIMULATED_CORES = {"ascend": 36, "cuda": 132}
 _DEFAULT_CLAMPS = {"e4m3": 1e-4, "e2m1": 6 * 2.0**-126}
+_DEFAULT_E4M3_SF_CLAMPS = {"e4m3": 448 * 2.0**-9, "e2m1": 6 * 2.0**-9}
 
 
 class _Settings:
@@ -42,6 +43,7 @@ class _Settings:
         self.ai_cores: int | None = None
         self.token_alignment = 128
         self.clamps = dict(_DEFAULT_CLAMPS)
+        self.e4m3_sf_clamps = dict(_DEFAULT_E4M3_SF_CLAMPS)
         self.cpu_pool_limit = 1 << 30
         self.may_compile = True
 
@@ -184,19 +186,22 @@ def set_token_alignment(token_alignment: int) -> None:
     _settings.token_alignment = token_alignment
 
 
-def get_amax_clamp_for_quant(fmt: str) -> float:
-    """Return the floor on a block's largest magnitude in casts to `fmt`, `"e4m3"` or `"e2m1"`."""
+def get_amax_clamp_for_quant(fmt: str, use_e4m3_sf: bool = False) -> float:
+    """Return the floor on a block's largest magnitude in casts to `fmt`, `"e4m3"` or `"e2m1"`.
+
+    Casts with e4m3 scales have a floor of their own.
+    """
     _require_format(fmt)
-    return _settings.clamps[fmt]
+    return (_settings.e4m3_sf_clamps if use_e4m3_sf else _settings.clamps)[fmt]
 
 
-def set_amax_clamp_for_quant(fmt: str, clamp_min_value: float) -> None:
-    """Set the value of `get_amax_clamp_for_quant(fmt)`."""
+def set_amax_clamp_for_quant(fmt: str, clamp_min_value: float, *, use_e4m3_sf: bool = False) -> None:
+    """Set the value of `get_amax_clamp_for_quant(fmt, use_e4m3_sf)`."""
     _require_format(fmt)
     value = float(clamp_min_value)
     if not (math.isfinite(value) and value > 0):
         raise ValueError(f"clamp_min_value must be finite and positive, got {clamp_min_value!r}")
-    _settings.clamps[fmt] = value
+    (_settings.e4m3_sf_clamps if use_e4m3_sf else _settings.clamps)[fmt] = value
 
 
 def get_cpu_pool_limit() -> int:

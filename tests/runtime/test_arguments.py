@@ -53,8 +53,8 @@ def test_each_tensor_is_checked(operator, change, error, assert_same):
 @each_operator
 def test_a_tensor_that_disagrees_with_the_others_is_refused(operator):
     arguments = valid_arguments(operator)
-    names = [name for name, _ in tensors(arguments)]
-    for name in names if len(names) > 1 else []:
+    sized = {name for name, tensor in tensors(arguments) if tensor.numel() > 1}  # a single number fixes no shape
+    for name in [name for name, _ in tensors(arguments) if sized - {name}]:
         with pytest.raises(ValueError, match="must have shape"):
             operator.function(**replacing(arguments, name, lambda tensor: torch.cat([tensor, tensor], -1)))
     assert operator.outputs(arguments, operator.function(**arguments))

@@ -12,7 +12,7 @@ from cann_ops_tilelang.codec.quantized import Quantized, QuantTensor, Target
 from cann_ops_tilelang.runtime import Call, check
 
 VALUE_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-SCALE_DTYPES = (torch.float32, torch.int16, torch.int32)
+SCALE_DTYPES = (torch.float32, torch.float8_e4m3fn, torch.int16, torch.int32)
 
 _FORMATS = {"e4m3": E4M3, "e2m1": E2M1}
 _DATA_FORMATS = {torch.float8_e4m3fn: E4M3, torch.int8: E2M1}
@@ -24,7 +24,14 @@ class ScaleLayout(NamedTuple):
     word: torch.dtype
     """The type in which scale bytes are packed."""
     rows: int
-    """The stride of column-major scales is a multiple of this."""
+    """The stride of column-major scales is a multiple of this, if they have four bytes each."""
+
+    def stored_rows(self, rows: int, dtype: torch.dtype) -> int:
+        """Return the stride of column-major scales with this many rows."""
+        if self.rows == 1:
+            return rows
+        multiple = self.rows * (4 if dtype == torch.float8_e4m3fn else 1)
+        return (rows + multiple - 1) // multiple * multiple
 
 
 def scale_layout(backend: str | None) -> ScaleLayout:
@@ -91,10 +98,12 @@ def scale_shape(shape: tuple[int, int], block: tuple[int, int], dtype: torch.dty
     return (shape[0] + rows - 1) // rows, (shape[1] + columns - 1) // columns
 
 
-def scale_dtype(call: Call, round_sf: bool, use_packed_ue8m0: bool) -> torch.dtype:
+def scale_dtype(call: Call, round_sf: bool, use_packed_ue8m0: bool, use_e4m3_sf: bool = False) -> torch.dtype:
     """Return the dtype of the scales that these flags ask for."""
     if use_packed_ue8m0 and not round_sf:
         raise ValueError("use_packed_ue8m0=True stores only exponents, so it needs round_sf=True")
+    if use_e4m3_sf:
+        return torch.float8_e4m3fn
     return scale_layout(call.backend).word if use_packed_ue8m0 else torch.float32
 
 
@@ -125,8 +134,7 @@ def target(
         check.output(name, out_sf, (sf_dtype,), (rows, columns))
         sf = out_sf
     elif column_major:
-        multiple = scale_layout(call.backend).rows
-        stored_rows = rows if multiple == 1 else (rows + multiple - 1) // multiple * multiple
+        stored_rows = scale_layout(call.backend).stored_rows(rows, sf_dtype)
         sf = call.empty((columns, stored_rows), sf_dtype).T[:rows].detach()
     else:
         sf = call.empty((rows, columns), sf_dtype)

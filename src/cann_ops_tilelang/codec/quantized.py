@@ -16,13 +16,15 @@ class Quantized(NamedTuple):
     data: Tensor
     """`(rows, columns / format.per_byte)`, one byte an entry."""
     sf: Tensor
-    """2-D with any strides: fp32, or integer words of exponent bytes. Words run down the rows if `block[1] == 1`."""
+    """2-D with any strides: fp32, e4m3, or words of exponent bytes, which run down the rows if `block[1] == 1`."""
     format: Format
     block: tuple[int, int]
     period: int
     """The rows after which blocks start afresh, each batch with its own words. All of them, but for batched MX."""
     mx: bool = False
     """Whether scale byte 0 means 2^-127, rather than zero."""
+    tensor_scale: Tensor | None = None
+    """One fp32 number, by which each of NVFP4's e4m3 scales is multiplied."""
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -49,6 +51,7 @@ class Target(NamedTuple):
     sf_rows: int = 0
     """The rows of `sf` and of the padding below it, if it is written."""
     mx: bool = False
+    tensor_scale: Tensor | None = None
 
     @property
     def writes(self) -> Writes:

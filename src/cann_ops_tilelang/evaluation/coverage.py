@@ -10,7 +10,17 @@ from cann_ops_tilelang.backends.definition import Definition
 from cann_ops_tilelang.evaluation import cases
 from cann_ops_tilelang.evaluation.case import Case, Model, Operator, Variant, map_tensors
 
-DEFAULT_CASTS = ("token", "block", "channel", "lossless", "mx", "mx:fmt=e4m3")
+DEFAULT_CASTS = (
+    "token",
+    "block",
+    "channel",
+    "lossless",
+    "mx",
+    "mx:fmt=e4m3",
+    "nvfp4",
+    "mx:fmt=e4m3,scale_alg=1",
+    "mx:scale_alg=2,dst_type_max=7",
+)
 
 
 class Needs(NamedTuple):

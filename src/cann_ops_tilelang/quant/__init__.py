@@ -3,8 +3,9 @@
 # The rest is written by scripts/generate_exports.py.
 
 from cann_ops_tilelang.quant.cast_back import cast_back, per_token_cast_back
-from cann_ops_tilelang.quant.common import unpack_from_e2m1fn_x2
+from cann_ops_tilelang.quant.common import nvfp4_tensor_scale, unpack_from_e2m1fn_x2
 from cann_ops_tilelang.quant.dynamic_mx_quant import dynamic_mx_dequant, dynamic_mx_quant
+from cann_ops_tilelang.quant.nvfp4_cast import nvfp4_cast, nvfp4_cast_back
 from cann_ops_tilelang.quant.per_block_cast import (
     per_block_cast,
     per_block_cast_with_precomputed_sf,
@@ -25,6 +26,9 @@ __all__ = [
     "cast_back",
     "dynamic_mx_dequant",
     "dynamic_mx_quant",
+    "nvfp4_cast",
+    "nvfp4_cast_back",
+    "nvfp4_tensor_scale",
     "per_block_cast",
     "per_block_cast_lossless",
     "per_block_cast_with_precomputed_sf",

@@ -38,7 +38,10 @@ def cast(
     """Quantize into new tensors, or into `out`."""
     shape = layout.values(source) if isinstance(source, Tensor) else source.shape
     out_data, out_sf = out or (None, None)
-    data, dtype = layout.codes(call, shape, element, out_data), layout.scale_dtype(call, how.scaling == "ceil", packed)
+    data, dtype = (
+        layout.codes(call, shape, element, out_data),
+        layout.scale_dtype(call, how.scaling == "ceil", packed, how.scaling == "e4m3"),
+    )
     target, sf = layout.target(call, shape, element, block, data, dtype, column_major, out_sf, "out[1]")
     quantize(call, source, target, how)
     return data, sf
@@ -57,7 +60,7 @@ def scales_only(
     """Compute the scales that `cast` would."""
     shape = layout.values(x)
     layout.data_layout(shape, element)
-    dtype = layout.scale_dtype(call, how.scaling == "ceil", packed)
+    dtype = layout.scale_dtype(call, how.scaling == "ceil", packed, how.scaling == "e4m3")
     target, sf = layout.target(call, shape, element, block, None, dtype, column_major, out_sf)
     quantize(call, x, target, how)
     return sf
@@ -77,8 +80,10 @@ def cast_with_scales(
     shape = layout.values(x)
     layout.scale_dtype(call, round_sf, packed)
     layout.given_scales(sf, shape, block)
+    if round_sf and sf.dtype == torch.float8_e4m3fn:
+        raise ValueError(f"round_sf must be False for an sf of dtype {sf.dtype}")
     data = layout.codes(call, shape, element, out)
-    how = Recipe("given_exponent" if round_sf or sf.dtype != torch.float32 else "given")
+    how = Recipe("given" if sf.dtype.is_floating_point and not round_sf else "given_exponent")
     quantize(call, x, Target(shape, element, block, shape[0], data, sf), how)
     return data
 

@@ -21,8 +21,8 @@ def cast_back(x: QuantTensor, fmt: str, x_block_size: tuple[int, int], x_special
     Codes and scales get no gradient, so the result is outside autograd.
 
     Args:
-        x: `(data, sf)` as `per_block_cast` returns them. The scales may be row-major or column-major, and fp32 or
-            packed in int16 or int32. A packed byte 0 means zero, and 0xff NaN.
+        x: `(data, sf)` as `per_block_cast` returns them. The scales may be row-major or column-major, and fp32, e4m3,
+            or packed in int16 or int32. A packed byte 0 means zero, and 0xff NaN.
         fmt: The result's type: `"bf16"`, `"fp16"` or `"fp32"`.
         x_block_size: `(rows, columns)` of a block. Those at the edges may be partial.
         x_special_fmt: Must be `None`.
@@ -39,15 +39,16 @@ def per_token_cast_back(x: QuantTensor, fmt: str, num_per_channels: int, x_speci
 
 @operator()
 def _cast_back(call: Call, data: Tensor, sf: Tensor, fmt: str, x_block_size: tuple[int, int]) -> Tensor:
-    return _dequantize(call, layout.pair(data, sf, layout.block_size("x_block_size", x_block_size)), fmt)
+    return dequantized(call, layout.pair(data, sf, layout.block_size("x_block_size", x_block_size)), fmt)
 
 
 @operator()
 def _per_token_cast_back(call: Call, data: Tensor, sf: Tensor, fmt: str, num_per_channels: int) -> Tensor:
-    return _dequantize(call, layout.pair(data, sf, (1, layout.group_size("num_per_channels", num_per_channels))), fmt)
+    return dequantized(call, layout.pair(data, sf, (1, layout.group_size("num_per_channels", num_per_channels))), fmt)
 
 
-def _dequantize(call: Call, source: Quantized, fmt: str) -> Tensor:
+def dequantized(call: Call, source: Quantized, fmt: str) -> Tensor:
+    """Return the values of a checked pair."""
     check.one_of("fmt", fmt, OUTPUT_DTYPES)
     result = call.empty(source.shape, OUTPUT_DTYPES[fmt])
     decode(call, source, result)

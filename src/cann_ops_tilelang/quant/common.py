@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from cann_ops_tilelang.codec.layout import VALUE_DTYPES
 from cann_ops_tilelang.runtime import check
 
 _E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
@@ -20,3 +21,22 @@ def unpack_from_e2m1fn_x2(x: Tensor, out_dtype: torch.dtype = torch.float32) -> 
     magnitudes = torch.tensor(_E2M1_MAGNITUDES, dtype=torch.float32, device=x.device)
     codes = torch.stack([x & 15, (x >> 4) & 15], -1).flatten(-2)
     return torch.cat([magnitudes, -magnitudes]).to(out_dtype)[codes.int()]
+
+
+def nvfp4_tensor_scale(x: Tensor) -> Tensor:
+    """Return a `tensor_scale` for `nvfp4_cast`, as a `()` fp32 tensor outside autograd.
+
+    It is the largest finite magnitude of `x` over 4 * 448, rounded up to a power of two, and at least 2^-100. The 4
+    leaves the search room above the largest group's own scale. Being a power of two, it can be raised to that of
+    another matrix without a change to any value, unless a group's scale then becomes subnormal in e4m3.
+
+    Args:
+        x: bf16, fp16 or fp32, of any shape: the values, or just their largest magnitudes.
+    """
+    if not isinstance(x, Tensor):
+        raise TypeError(f"x must be a tensor, got {type(x).__name__}")
+    check.dtype("x", x, VALUE_DTYPES)
+    largest = (x.detach().abs().nan_to_num_(0, 0).amax() if x.numel() else x.new_zeros(())).float()
+    # 4 * 448 is 1.75 * 2^10. The fraction carries into the exponent if it is above that of 1.75.
+    power = (largest.reshape(1).view(torch.int32) + (0x7FFFFF - 0x600000)) & 0x7F800000
+    return (power - (10 << 23)).clamp_min((127 - 100) << 23).view(torch.float32).reshape(())

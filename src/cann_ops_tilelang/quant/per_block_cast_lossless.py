@@ -63,6 +63,7 @@ def _per_block_cast_lossless(
 ) -> tuple[Tensor, Tensor]:
     check.one_of("fmt", fmt, ("e4m3",))
     check.dtype("data", data, (torch.int8,))
+    check.dtype("sf", sf, (torch.float32, torch.int16, torch.int32))
     source = layout.pair(data, sf, layout.block_size("x_block_size", x_block_size))
     block = layout.block_size("out_block_size", out_block_size)
     if block[0] % source.block[0] or block[1] % source.block[1]:

@@ -7,7 +7,7 @@ from cann_ops_tilelang.codec import layout, recipes
 from cann_ops_tilelang.codec.formats import Format
 from cann_ops_tilelang.codec.quantized import QuantTensor
 from cann_ops_tilelang.quant import blockwise
-from cann_ops_tilelang.runtime import Call, operator
+from cann_ops_tilelang.runtime import Call, check, operator
 from cann_ops_tilelang.runtime.call import choose_backend
 
 
@@ -21,6 +21,8 @@ def per_token_cast(
     use_packed_ue8m0: bool = False,
     stochastic_cast: bool = False,
     out: QuantTensor | None = None,
+    *,
+    use_e4m3_sf: bool = False,
 ) -> QuantTensor:
     """Quantize as `per_block_cast` does with blocks of `(1, num_per_channels)`. The last group may be short.
 
@@ -34,10 +36,22 @@ def per_token_cast(
             repeats, and over calls in which anything in the group changes, each element is unbiased.
         out: Contiguous `(data, sf)` to fill and return, so the scales cannot be column-major. Packed scales may be
             given as their bytes in uint8; they are returned as words.
+        use_e4m3_sf: Round each scale to the nearest `float8_e4m3fn` above zero, store it so, and multiply by its
+            reciprocal. A scale that was rounded down makes the largest values saturate. It excludes `round_sf`. With
+            `"e2m1"` and groups of 16 this is NVFP4 without a tensor scale; `nvfp4_cast` has one.
     """
     data, x_sf = layout.split_pair(x) if isinstance(x, (tuple, list)) else (x, None)
     flags = use_tma_aligned_col_major_sf, round_sf, use_packed_ue8m0, stochastic_cast
-    arguments = data, x_sf, fmt, num_per_channels, x_block_size, *flags, recipes.clamp_for(fmt)
+    arguments = (
+        data,
+        x_sf,
+        fmt,
+        num_per_channels,
+        x_block_size,
+        *flags,
+        use_e4m3_sf,
+        recipes.clamp_for(fmt, use_e4m3_sf),
+    )
     if out is None:
         return _per_token_cast(*arguments)
     out_data, out_sf = layout.split_pair(out, "out")
@@ -54,10 +68,12 @@ def per_token_cast_with_sf_only(
     round_sf: bool = False,
     use_packed_ue8m0: bool = False,
     out_sf: Tensor | None = None,
+    *,
+    use_e4m3_sf: bool = False,
 ) -> Tensor:
     """Return only the `sf` of `per_token_cast`, in `out_sf` if that is given."""
     flags = use_tma_aligned_col_major_sf, round_sf, use_packed_ue8m0
-    arguments = x, fmt, num_per_channels, *flags, recipes.clamp_for(fmt)
+    arguments = x, fmt, num_per_channels, *flags, use_e4m3_sf, recipes.clamp_for(fmt, use_e4m3_sf)
     if out_sf is None:
         return _per_token_cast_with_sf_only(*arguments)
     out_sf = _as_words("out_sf", out_sf, use_packed_ue8m0)
@@ -74,13 +90,17 @@ def per_token_cast_with_precomputed_sf(
     round_sf: bool = False,
     use_packed_ue8m0: bool = False,
     out: Tensor | None = None,
+    *,
+    use_e4m3_sf: bool = False,
 ) -> Tensor:
     """Quantize under the caller's scales as `per_block_cast_with_precomputed_sf` does, into `out` if that is given.
 
     `sf` has the shape that `per_token_cast` returns, with any strides. It may also be in the storage form that the
     flags describe: transposed if column-major, then viewed as uint8 if packed. Square fp32 scales have the same shape
-    in both forms, and are always taken as `sf[token, group]`.
+    in both forms, and are always taken as `sf[token, group]`. Their dtype shows e4m3 scales; `use_e4m3_sf` requires it.
     """
+    if use_e4m3_sf and isinstance(sf, Tensor):
+        check.dtype("sf with use_e4m3_sf=True", sf, (torch.float8_e4m3fn,))
     arguments = x, fmt, num_per_channels, sf, use_tma_aligned_col_major_sf, round_sf, use_packed_ue8m0
     if out is None:
         return _per_token_cast_with_precomputed_sf(*arguments)
@@ -100,10 +120,11 @@ def _per_token_cast(
     round_sf: bool,
     use_packed_ue8m0: bool,
     stochastic_cast: bool,
+    use_e4m3_sf: bool,
     clamp: float,
 ) -> tuple[Tensor, Tensor]:
     source = blockwise.source(x, x_sf, "x_block_size", x_block_size)
-    how = recipes.from_values(round_sf, clamp, stochastic_cast)
+    how = recipes.from_values(round_sf, clamp, stochastic_cast, use_e4m3_sf)
     element, block = _groups(fmt, num_per_channels)
     return blockwise.cast(call, source, element, block, how, use_tma_aligned_col_major_sf, use_packed_ue8m0)
 
@@ -120,12 +141,13 @@ def _per_token_cast_out(
     round_sf: bool,
     use_packed_ue8m0: bool,
     stochastic_cast: bool,
+    use_e4m3_sf: bool,
     clamp: float,
     out: Tensor,
     out_sf: Tensor,
 ) -> None:
     source = blockwise.source(x, x_sf, "x_block_size", x_block_size)
-    how = recipes.from_values(round_sf, clamp, stochastic_cast)
+    how = recipes.from_values(round_sf, clamp, stochastic_cast, use_e4m3_sf)
     element, block = _groups(fmt, num_per_channels)
     blockwise.cast(call, source, element, block, how, use_tma_aligned_col_major_sf, use_packed_ue8m0, (out, out_sf))
 
@@ -139,9 +161,10 @@ def _per_token_cast_with_sf_only(
     use_tma_aligned_col_major_sf: bool,
     round_sf: bool,
     use_packed_ue8m0: bool,
+    use_e4m3_sf: bool,
     clamp: float,
 ) -> Tensor:
-    (element, block), how = _groups(fmt, num_per_channels), recipes.from_values(round_sf, clamp)
+    (element, block), how = _groups(fmt, num_per_channels), recipes.from_values(round_sf, clamp, False, use_e4m3_sf)
     return blockwise.scales_only(call, x, element, block, how, use_tma_aligned_col_major_sf, use_packed_ue8m0)
 
 
@@ -154,10 +177,11 @@ def _per_token_cast_with_sf_only_out(
     use_tma_aligned_col_major_sf: bool,
     round_sf: bool,
     use_packed_ue8m0: bool,
+    use_e4m3_sf: bool,
     clamp: float,
     out_sf: Tensor,
 ) -> None:
-    (element, block), how = _groups(fmt, num_per_channels), recipes.from_values(round_sf, clamp)
+    (element, block), how = _groups(fmt, num_per_channels), recipes.from_values(round_sf, clamp, False, use_e4m3_sf)
     blockwise.scales_only(call, x, element, block, how, use_tma_aligned_col_major_sf, use_packed_ue8m0, out_sf)
 
 

@@ -4,8 +4,6 @@ They are written for plainness, and by other methods than the kernels: rounding 
 in float64, and exponents come from `frexp`.
 """
 
-import functools
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -15,11 +13,21 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cann_ops_tilelang import config
-from cann_ops_tilelang.codec import layout, recipes, stochastic
-from cann_ops_tilelang.codec.formats import E2M1, E4M3, E5M2, Format, Rounding
+from cann_ops_tilelang.codec import layout, recipes
+from cann_ops_tilelang.codec.formats import (
+    E2M1,
+    E4M3,
+    LARGEST_E4M3_CODE,
+    NEIGHBOURS,
+    NVFP4_GROUP,
+    SMALLEST_E4M3,
+    Format,
+    Rounding,
+)
 from cann_ops_tilelang.codec.quantized import QuantTensor
 from cann_ops_tilelang.quant import mx_arguments
 from cann_ops_tilelang.quant.cast_back import OUTPUT_DTYPES
+from cann_ops_tilelang.quant.reference_elements import decode, encode, magnitudes, uniform_numbers
 
 _backend: ContextVar[str | None] = ContextVar("backend", default=None)
 
@@ -47,19 +55,24 @@ def per_block_cast(
     round_sf: bool = False,
     use_packed_ue8m0: bool = False,
     rounding: Rounding = "rint",
+    use_e4m3_sf: bool = False,
 ) -> QuantTensor:
     """See `cann_ops_tilelang.per_block_cast`."""
     element = layout.element_format(fmt)
-    amax = _block_maxima(x.float().abs(), block_size).clamp_min(recipes.clamp_for(fmt))
+    amax = _block_maxima(x.float().abs(), block_size).clamp_min(recipes.clamp_for(fmt, use_e4m3_sf))
     largest = torch.full_like(amax, element.largest)  # PyTorch may divide by a scalar through its reciprocal
     if round_sf:
         sf = torch.exp2(_ceil_log2(amax.double() / element.largest)).float()
+        multiplier = 1 / sf
+    elif use_e4m3_sf:
+        sf = _e4m3_scales(amax / largest)
         multiplier = 1 / sf
     else:
         sf, multiplier = amax / largest, largest / amax
     sf, multiplier = (torch.where(amax.isfinite(), value, torch.nan) for value in (sf, multiplier))
     data = _scale_and_encode(x, multiplier, block_size, element, rounding)
     word = scale_layout().word if use_packed_ue8m0 else None
+    sf = sf.to(torch.float8_e4m3fn) if use_e4m3_sf else sf
     return data, store_scales(sf, block_size, use_tma_aligned_col_major_sf, word)
 
 
@@ -135,11 +148,12 @@ def per_token_cast(
     round_sf: bool = False,
     use_packed_ue8m0: bool = False,
     stochastic_cast: bool = False,
+    use_e4m3_sf: bool = False,
 ) -> QuantTensor:
     """See `cann_ops_tilelang.per_token_cast`."""
     flags = use_tma_aligned_col_major_sf, round_sf, use_packed_ue8m0
     rounding: Rounding = "stochastic" if stochastic_cast else "rint"
-    return per_block_cast(_values(x, x_block_size), fmt, (1, num_per_channels), *flags, rounding)
+    return per_block_cast(_values(x, x_block_size), fmt, (1, num_per_channels), *flags, rounding, use_e4m3_sf)
 
 
 def per_token_cast_with_sf_only(
@@ -149,9 +163,11 @@ def per_token_cast_with_sf_only(
     use_tma_aligned_col_major_sf: bool = False,
     round_sf: bool = False,
     use_packed_ue8m0: bool = False,
+    use_e4m3_sf: bool = False,
 ) -> Tensor:
     """See `cann_ops_tilelang.per_token_cast_with_sf_only`."""
-    return per_block_cast(x, fmt, (1, num_per_channels), use_tma_aligned_col_major_sf, round_sf, use_packed_ue8m0)[1]
+    flags = use_tma_aligned_col_major_sf, round_sf, use_packed_ue8m0
+    return per_token_cast(x, fmt, num_per_channels, None, *flags, use_e4m3_sf=use_e4m3_sf)[1]
 
 
 def per_token_cast_with_precomputed_sf(
@@ -162,15 +178,18 @@ def per_token_cast_with_precomputed_sf(
     use_tma_aligned_col_major_sf: bool = False,
     round_sf: bool = False,
     use_packed_ue8m0: bool = False,
+    use_e4m3_sf: bool = False,
 ) -> Tensor:
     """See `cann_ops_tilelang.per_token_cast_with_precomputed_sf`. `sf` is as `per_token_cast` returns it."""
     return per_block_cast_with_precomputed_sf(x, fmt, (1, num_per_channels), sf, round_sf=round_sf)
 
 
-def per_token_cast_and_cast_back(x: Tensor, fmt: str, num_per_channels: int, round_sf: bool = False) -> None:
+def per_token_cast_and_cast_back(
+    x: Tensor, fmt: str, num_per_channels: int, round_sf: bool = False, use_e4m3_sf: bool = False
+) -> None:
     """See `cann_ops_tilelang.per_token_cast_and_cast_back`."""
     even = F.pad(x, (0, x.shape[1] % 2))  # so that 4-bit codes can be packed
-    pair = per_token_cast(even, fmt, num_per_channels, round_sf=round_sf)
+    pair = per_token_cast(even, fmt, num_per_channels, round_sf=round_sf, use_e4m3_sf=use_e4m3_sf)
     x.copy_(per_token_cast_back(pair, "fp32", num_per_channels)[:, : x.shape[1]])
 
 
@@ -237,38 +256,32 @@ def dynamic_mx_dequant(
     return product.to(out_dtype).contiguous()
 
 
-def encode(values: Tensor, element: Format, rounding: Rounding = "rint", uniform: Tensor | float = 0) -> Tensor:
-    """Return the code of each value as a uint8. Magnitudes saturate, and NaN gives 0.
-
-    `uniform` has the random numbers for stochastic rounding.
-    """
-    table = _magnitudes(element)
-    table = table[table <= element.largest]
-    values = torch.where(values.isnan(), 0, values.double()).contiguous()
-    is_negative, magnitude = values.signbit(), values.abs().clamp_max(element.largest)
-    below = torch.searchsorted(table, magnitude, right=True) - 1
-    fraction = (magnitude - table[below]) / F.pad(table.diff(), (0, 1), value=1)[below]
-    if rounding == "rint":
-        goes_up = (fraction > 0.5) | ((fraction == 0.5) & (below % 2 == 1))
-    elif rounding == "round":
-        goes_up = fraction >= 0.5
-    elif rounding == "floor":
-        goes_up = is_negative & (fraction > 0)
-    else:
-        goes_up = uniform < fraction
-    return (below + goes_up + is_negative * len(_magnitudes(element))).to(torch.uint8)
+def nvfp4_cast(x: Tensor, tensor_scale: Tensor, search: bool = True) -> QuantTensor:
+    """See `cann_ops_tilelang.nvfp4_cast`."""
+    block, sizes = (1, NVFP4_GROUP), F.pad(x.float().abs(), (0, -x.shape[1] % NVFP4_GROUP))
+    amax = _block_maxima(sizes, block)
+    sf = _e4m3_scales(amax / torch.full_like(amax, E2M1.largest) / tensor_scale.expand_as(amax))
+    if search:
+        codes = (encode(sf, E4M3).long()[..., None] + torch.tensor(NEIGHBOURS)).clamp(1, LARGEST_E4M3_CODE)
+        candidates = magnitudes(E4M3)[codes].float()
+        multipliers, errors = 1 / (candidates * tensor_scale), torch.zeros_like(candidates)
+        for k in range(NVFP4_GROUP):  # in fp32 and in this order, so that near ties fall as in the kernels
+            scaled = sizes[:, k::NVFP4_GROUP, None] * multipliers
+            errors += (scaled - magnitudes(E2M1)[encode(scaled, E2M1).long() % 8].float()).square()
+        errors *= candidates.square()
+        best = candidates.gather(-1, errors.argmin(-1, keepdim=True))[..., 0]
+        sf = best.where(errors.amin(-1).isfinite(), sf)
+    sf = sf.where(amax.isfinite(), torch.nan)
+    return _scale_and_encode(x, 1 / (sf * tensor_scale), block, E2M1, "rint"), sf.to(torch.float8_e4m3fn)
 
 
-def decode(data: Tensor, element: Format) -> Tensor:
-    """Return the float64 values of stored codes."""
-    codes = data.view(torch.uint8)
-    if element.bits == 4:
-        codes = torch.stack([codes % 16, codes // 16], -1).flatten(-2)
-    return torch.cat([_magnitudes(element), -_magnitudes(element)])[codes.int()]
+def nvfp4_cast_back(x: QuantTensor, fmt: str, tensor_scale: Tensor) -> Tensor:
+    """See `cann_ops_tilelang.nvfp4_cast_back`."""
+    return cast_back((x[0].view(torch.int8), x[1].float() * tensor_scale), fmt, (1, NVFP4_GROUP))
 
 
 def store_scales(sf: Tensor, block: tuple[int, int], column_major: bool, word: torch.dtype | None) -> Tensor:
-    """Lay out one fp32 scale a block, packed into `word` unless that is `None`."""
+    """Lay out one scale a block, packed into `word` unless that is `None`."""
     if word is not None:
         exponents = torch.where(sf == 0, 0, _floor_log2(sf) + 127).where(sf.isfinite(), 255).long()
         along = exponents.T if block[1] == 1 else exponents
@@ -278,48 +291,22 @@ def store_scales(sf: Tensor, block: tuple[int, int], column_major: bool, word: t
         sf = packed.T if block[1] == 1 else packed
     if column_major:
         rows, columns = sf.shape
-        return torch.zeros(columns, rows + -rows % scale_layout().rows, dtype=sf.dtype).T[:rows].copy_(sf)
+        return torch.zeros(columns, scale_layout().stored_rows(rows, sf.dtype), dtype=sf.dtype).T[:rows].copy_(sf)
     return torch.empty(sf.shape, dtype=sf.dtype).copy_(sf)
 
 
 def load_scales(sf: Tensor, block: tuple[int, int], shape: torch.Size) -> Tensor:
     """Return one fp32 scale a block of a matrix of `shape`, from any layout."""
-    if sf.dtype == torch.float32:
-        return sf
+    if sf.is_floating_point():
+        return sf.float()
     along = sf.T if block[1] == 1 else sf
     exponents = (along.long()[..., None] // 256 ** torch.arange(sf.itemsize) % 256).flatten(1)
     exponents = (exponents.T if block[1] == 1 else exponents)[: -(-shape[0] // block[0]), : -(-shape[1] // block[1])]
     return torch.exp2(exponents.double() - 127).where(exponents > 0, 0).where(exponents < 255, torch.nan).float()
 
 
-@functools.cache
-def _magnitudes(element: Format) -> Tensor:
-    """Return the value of each code without a sign."""
-    fractions = 2**element.mantissa
-    values = []
-    for code in range(2 ** (element.bits - 1)):
-        field, fraction = divmod(code, fractions)
-        significand = fraction / fractions + (1 if field else 0)
-        values.append(significand * 2.0 ** (field - element.bias if field else element.emin))
-    if element == E4M3:
-        values[0x7F] = math.nan
-    if element == E5M2:
-        values[0x7C:] = math.inf, math.nan, math.nan, math.nan
-    return torch.tensor(values, dtype=torch.float64)
-
-
-def _uniform(x: Tensor, width: int) -> Tensor:
-    """Return the numbers that `codec.stochastic` defines, over 2^23. An int64 product wraps, and keeps its low bits."""
-
-    def fold(words: Tensor, shift: int) -> Tensor:
-        return (words % 2**32) ^ (words % 2**32 >> shift)
-
-    keys = (2 * torch.arange(x.numel()).view(x.shape) + 1) * stochastic.GOLDEN
-    terms = fold(fold(x.float().view(torch.int32).long(), 16) * keys, 16)
-    blocks = torch.arange(x.shape[1]) // width
-    digests = torch.zeros_like(terms).index_add_(1, blocks, terms)[:, blocks]
-    mixed = fold(fold(digests + keys, 16) * stochastic.FIRST_FACTOR, 13) * stochastic.SECOND_FACTOR
-    return (mixed % 2**32 >> 32 - stochastic.NUMBER_BITS).double() / 2**stochastic.NUMBER_BITS
+def _e4m3_scales(exact: Tensor) -> Tensor:
+    return decode(encode(exact, E4M3), E4M3).float().clamp_min(SMALLEST_E4M3)
 
 
 def _values(x: Tensor | QuantTensor, block: tuple[int, int] | None) -> Tensor:
@@ -333,7 +320,7 @@ def _values(x: Tensor | QuantTensor, block: tuple[int, int] | None) -> Tensor:
 def _scale_and_encode(
     x: Tensor, multiplier: Tensor, block: tuple[int, int], element: Format, rounding: Rounding
 ) -> Tensor:
-    uniform = _uniform(x, block[1]) if rounding == "stochastic" else 0
+    uniform = uniform_numbers(x, block[1]) if rounding == "stochastic" else 0
     codes = encode(x.float() * _repeat(multiplier, block, x.shape), element, rounding, uniform)
     return _store_codes(codes, element, torch.int8)
 
@@ -344,13 +331,13 @@ def _store_codes(codes: Tensor, element: Format, packed_dtype: torch.dtype) -> T
     return codes.contiguous().view(element.float_dtype or packed_dtype)
 
 
-def _block_maxima(magnitudes: Tensor, block: tuple[int, int]) -> Tensor:
+def _block_maxima(maxima: Tensor, block: tuple[int, int]) -> Tensor:
     for axis, size in enumerate(block):
-        length = magnitudes.shape[axis]
+        length = maxima.shape[axis]
         size = max(min(size, length), 1)
-        padded = F.pad(magnitudes, (0, -length % size) if axis else (0, 0, 0, -length % size))
-        magnitudes = padded.unflatten(axis, (-(-length // size), size)).amax(axis + 1)
-    return magnitudes
+        padded = F.pad(maxima, (0, -length % size) if axis else (0, 0, 0, -length % size))
+        maxima = padded.unflatten(axis, (-(-length // size), size)).amax(axis + 1)
+    return maxima
 
 
 def _repeat(per_block: Tensor, block: tuple[int, int], shape: torch.Size) -> Tensor:

@@ -7,7 +7,9 @@ from cann_ops_tilelang.codec import layout, recipes
 from cann_ops_tilelang.codec.quantized import Quantized
 from cann_ops_tilelang.quant import blockwise, mx_arguments
 from cann_ops_tilelang.quant.cast_back import decode
+from cann_ops_tilelang.quant.common import nvfp4_tensor_scale
 from cann_ops_tilelang.quant.dynamic_mx_quant import dequantize, quantized
+from cann_ops_tilelang.quant.nvfp4_cast import quantized as as_nvfp4
 from cann_ops_tilelang.runtime import Call, gradient_of, operator
 
 
@@ -19,6 +21,11 @@ def block_round_trip(x: Tensor, fmt: str, block_size: tuple[int, int], round_sf:
 def mx_round_trip(x: Tensor, dst_type: torch.dtype, block_size: int, scale_alg: int, dst_type_max: float) -> Tensor:
     """Return what `dynamic_mx_quant` and then `dynamic_mx_dequant` make of a tensor's last axis, in its dtype."""
     return _mx_round_trip(x, mx_arguments.type_number("dst_type", dst_type), block_size, scale_alg, dst_type_max)
+
+
+def nvfp4_round_trip(x: Tensor) -> Tensor:
+    """Return what `nvfp4_cast` and then `nvfp4_cast_back` make of a matrix under its own tensor scale, in its dtype."""
+    return _nvfp4_round_trip(x, nvfp4_tensor_scale(x))
 
 
 @operator()
@@ -43,7 +50,19 @@ def _mx_round_trip(
     return result
 
 
+@operator()
+def _nvfp4_round_trip(call: Call, x: Tensor, tensor_scale: Tensor) -> Tensor:
+    pair, result = as_nvfp4(call, x, tensor_scale, search=True), call.empty(x.shape, x.dtype)
+    decode(call, pair, result)
+    return result
+
+
 @gradient_of(_block_round_trip, "result")
 @gradient_of(_mx_round_trip, "result")
 def _straight_through(grad: Tensor) -> Tensor:
     return grad
+
+
+@gradient_of(_nvfp4_round_trip, "result")
+def _straight_through_nvfp4(grad: Tensor) -> tuple[Tensor, None]:
+    return grad, None

@@ -26,7 +26,7 @@ RUN = 128
 
 # The C generator knows neither bf16 nor 8-bit floats, so they travel as unsigned integers.
 _STORAGE = {torch.bfloat16: "uint16", torch.float16: "float16", torch.float32: "float32"}
-_STORAGE |= {torch.int16: "int16", torch.int32: "int32"}
+_STORAGE |= {torch.int16: "int16", torch.int32: "int32", torch.float8_e4m3fn: "uint8"}
 
 _Builder, _tirx = Deferred("tilelang.language.eager.builder:Builder"), Deferred("tvm.script.ir_builder.tirx")
 

@@ -20,7 +20,15 @@ from cann_ops_tilelang.codec.ascend import decoders, encoders, peaks, scales, so
 from cann_ops_tilelang.codec.ascend.decoders import Tile
 from cann_ops_tilelang.codec.ascend.producers import Producer
 from cann_ops_tilelang.codec.ascend.tiling import STAGES, STEP, Cast
-from cann_ops_tilelang.codec.ascend.windows import COLUMNS, ROWS, Buffer, Expr, Window, declare_rows
+from cann_ops_tilelang.codec.ascend.windows import (
+    COLUMNS,
+    ROWS,
+    Buffer,
+    Expr,
+    Window,
+    declare_rows,
+    tensor_scale_parameter,
+)
 
 
 @dataclass(frozen=True)
@@ -35,6 +43,7 @@ class Parameters:
     period: Expr
     limits: scales.Limits
     cores: Expr
+    tensor_scale: Buffer
 
 
 @dataclass(frozen=True)
@@ -60,7 +69,9 @@ def parameters(cast: Cast) -> Parameters:
     sf = builder.arg("sf", unused if cast.writes == "values" else Window(cast.target, cast.tile).declare("sf"))
     names = "batches", "period", "least", "threshold", "shift", "cores"
     batches, period, *limits, cores = (builder.arg(name, T.int32()) for name in names)
-    return Parameters(cast, result, sf, batches, period, scales.Limits(*limits), cores)
+    return Parameters(
+        cast, result, sf, batches, period, scales.Limits(*limits), cores, tensor_scale_parameter(cast.target)
+    )
 
 
 @T.macro
@@ -68,7 +79,7 @@ def run(target: Parameters, core: Expr, producer: Producer) -> None:
     """Cast one core's tiles."""
     cast = target.cast
     writes_scales = cast.writes != "values" and not cast.has_given_scales
-    tables = scales.allocate(cast)
+    tables = scales.allocate(cast, target.tensor_scale)
     result_shape = cast.chunk[ROWS], cast.chunk[COLUMNS] // _per_entry(cast)
     result_ub = None if cast.writes == "scales" else T.alloc_shared(result_shape, _result_dtype(cast))
     operands = _Operands(cast, target.result, target.limits, producer, tables, result_ub)
@@ -111,7 +122,7 @@ def _cast_at_once(operands: _Operands, tile: Tile) -> None:
         if not cast.has_given_scales:
             _first_pass(operands, tile, 0)
             S.mem_bar("VST_VLD")
-        scales.derive(tables, tile, operands.limits)
+        scales.derive(tables, tile, operands.limits, producer.source)
         if cast.writes != "scales":
             S.mem_bar("VST_VLD")
             _encode(operands, tile, 0)
@@ -136,7 +147,7 @@ def _cast_in_chunks(operands: _Operands, tile: Tile) -> None:
                 producer.prepare(chunk)
                 _first_pass(operands, chunk, block_row)
     with T.SimdVF():
-        scales.derive(tables, tile, operands.limits)
+        scales.derive(tables, tile, operands.limits, producer.source)
     if cast.writes != "scales":
         for number in T.serial(chunks):
             T.assume_no_conflict(operands.result)

@@ -32,6 +32,8 @@ from cann_ops_tilelang.codec.ascend.windows import (
     Window,
     declare_rows,
     divide,
+    from_e4m3,
+    hold_tensor_scale,
     lane_numbers,
 )
 from cann_ops_tilelang.codec.formats import E1M2, E2M1, E4M3
@@ -74,6 +76,7 @@ class Reader:
     codes_ub: Buffer
     words_ub: Buffer
     scales_ub: Buffer
+    tensor_scale_ub: Buffer = None
 
     @property
     def storage(self) -> Storage:
@@ -104,13 +107,16 @@ def declare(storage: Storage, data: str = "data", sf: str = "sf") -> tuple[Buffe
 
 
 @T.macro
-def allocate(storage: Storage, tile: tuple[int, int], dtype: str = "float32", span: int = 0) -> Reader:
+def allocate(
+    storage: Storage, tile: tuple[int, int], dtype: str = "float32", span: int = 0, tensor_scale: Buffer = None
+) -> Reader:
     """Allocate the buffers for tiles of this size.
 
     Args:
         tile: Its rows divide a block's or are a multiple of them. Its columns are a multiple of `STEP`.
         dtype: That of `scales_ub`: `"float32"`, or `"bfloat16"` if the storage `is_exact_in_bf16`.
         span: A divisor of the block's width, for a kernel that reads `scales_ub` itself and not with `load_scales`.
+        tensor_scale: From `windows.tensor_scale_parameter`.
     """
     window = Window(storage, tile)
     columns = span if span else 1 if storage.block[COLUMNS] % _BROADCAST_COLUMNS else _BROADCAST_COLUMNS
@@ -118,7 +124,7 @@ def allocate(storage: Storage, tile: tuple[int, int], dtype: str = "float32", sp
     codes_ub = T.alloc_shared((tile[ROWS], tile[COLUMNS] // storage.format.per_byte), "uint8")
     words_ub = T.alloc_shared(window.shape, window.dtype)
     scales_ub = T.alloc_shared((-(-slots // STEP) * STEP,), dtype)
-    return Reader(window, columns, codes_ub, words_ub, scales_ub)
+    return Reader(window, columns, codes_ub, words_ub, scales_ub, hold_tensor_scale(tensor_scale))
 
 
 @T.macro
@@ -261,8 +267,12 @@ def _column_offsets(reader: Reader, slots: Register, first_column: Expr, width: 
 
 @T.macro
 def _spread_register(reader: Reader, offsets: Register, slot: Expr) -> None:
-    if reader.storage.packing == 1:
+    if reader.storage.is_fp32:
         S.vsts(reader.scales_ub[slot], S.vgather2(reader.window.whole(reader.words_ub, "r"), offsets))
+    elif reader.storage.is_e4m3:
+        own = from_e4m3(S.vgather2(reader.window.whole(reader.words_ub, "r"), T.reinterpret(offsets, "uint16x128")))
+        scales = own if reader.tensor_scale_ub is None else S.vmul(own, S.vld(reader.tensor_scale_ub[0], "BRC_B32"))
+        S.vsts(reader.scales_ub[slot], scales)
     else:
         # Bytes are gathered into 16-bit lanes. The shift discards the upper of the two that make up a 32-bit lane.
         exponents = S.vgather2(reader.window.whole(reader.words_ub, "r"), T.reinterpret(offsets, "uint16x128"))

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from cann_ops_tilelang.codec.ascend import tiling
-from cann_ops_tilelang.codec.ascend.storage import Storage, in_rows, require_sides, scale_operands
+from cann_ops_tilelang.codec.ascend.storage import Storage, in_rows, require_sides, scale_operands, tensor_scale_of
 from cann_ops_tilelang.codec.ascend.tiling import LARGEST_BLOCK_SIDE, LONGEST_WHOLE_ROW, SPAN
 from cann_ops_tilelang.codec.formats import Format, Recipe
 from cann_ops_tilelang.codec.quantized import Target
@@ -45,7 +45,7 @@ def cast(
     result = None if data is None else in_rows(data if sf is None else data.view(torch.uint8))
     rule, *limits = _rule(target.format, how)
     kernel = kernel_for(tiling.choose(dtype, value_bytes, storage, rule, how.rounding, target.writes, columns))
-    kernel(*inputs, result, sf, rows // target.period, target.period, *limits, call.cores)
+    kernel(*inputs, result, sf, rows // target.period, target.period, *limits, call.cores, *tensor_scale_of(target))
 
 
 def _rule(element: Format, how: Recipe) -> tuple[tiling.Rule, int, int, int]:
@@ -56,6 +56,8 @@ def _rule(element: Format, how: Recipe) -> tuple[tiling.Rule, int, int, int]:
     """
     if how.scaling in ("given", "given_exponent"):
         return how.scaling, 0, 0, 0
+    if how.scaling == "e4m3" or how.scaling == "searched":
+        return how.scaling, _bits(how.bound), 0, 0
     if how.scaling == "mx_floor":
         headroom = element.emax << _MANTISSA_BITS
         return "low_power" if element.bits == 8 else "power", 0, headroom, -headroom
@@ -73,5 +75,5 @@ def _rule(element: Format, how: Recipe) -> tuple[tiling.Rule, int, int, int]:
 
 
 def _bits(value: float) -> int:
-    """Return the bits of the fp32 number nearest to a positive `value`."""
+    """Return the bits of the fp32 number nearest to a `value` that is not negative."""
     return int.from_bytes(struct.pack("<f", value), "little")

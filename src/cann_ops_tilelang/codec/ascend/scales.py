@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 from cann_ops_tilelang.backends.ascend.dialect import LANES
 from cann_ops_tilelang.backends.ascend.language import S, T
-from cann_ops_tilelang.codec.ascend import peaks, stochastic
+from cann_ops_tilelang.codec.ascend import e4m3_scales, peaks, stochastic
 from cann_ops_tilelang.codec.ascend.decoders import EXPONENT, Tile, scale_region
-from cann_ops_tilelang.codec.ascend.sources import Step
+from cann_ops_tilelang.codec.ascend.sources import Source, Step
 from cann_ops_tilelang.codec.ascend.tiling import STAGES, STEP, Cast
 from cann_ops_tilelang.codec.ascend.windows import (
     COLUMNS,
@@ -20,9 +20,12 @@ from cann_ops_tilelang.codec.ascend.windows import (
     Register,
     Window,
     divide,
+    from_e4m3,
+    hold_tensor_scale,
     lane_numbers,
     scatter_scales,
 )
+from cann_ops_tilelang.codec.formats import E4M3_SCALINGS
 
 _NAN = 0x7FC00000
 _TWO_TO_127, _TWO_TO_MINUS_127 = 0x7F000000, 0x00400000
@@ -54,6 +57,7 @@ class Tables:
     terms_ub: Buffer
     digests_ub: Buffer
     """For stochastic rounding: the sum of each slot's terms, and that of its block in the form of `multipliers_ub`."""
+    tensor_scale_ub: Buffer
 
     def versions(self) -> dict[Buffer, int]:
         """Return the entries for `T.annotate_buffer_versions`. Only `sf_ub` is copied."""
@@ -73,7 +77,7 @@ class _Constants:
 
 
 @T.macro
-def allocate(cast: Cast) -> Tables:
+def allocate(cast: Cast, tensor_scale: Buffer) -> Tables:
     """Allocate the buffers for a tile."""
     window = Window(cast.target, cast.tile)
     slots = cast.tile[ROWS] // cast.target.block[ROWS] * peaks.row_slots(cast)
@@ -83,7 +87,9 @@ def allocate(cast: Cast) -> Tables:
     factors_ub = T.alloc_shared((slots,), "float32") if cast.writes == "values" else None
     terms_ub = T.alloc_shared((-(-slots // LANES) * LANES,), "uint32") if cast.has_digests else None
     digests_ub = T.alloc_shared((slots,), "float32") if cast.has_digests else None
-    return Tables(cast, window, peaks_ub, sf_ub, multipliers_ub, factors_ub, terms_ub, digests_ub)
+    return Tables(
+        cast, window, peaks_ub, sf_ub, multipliers_ub, factors_ub, terms_ub, digests_ub, hold_tensor_scale(tensor_scale)
+    )
 
 
 @T.macro
@@ -101,7 +107,7 @@ def send(tables: Tables, sf: Buffer, tile: Tile) -> None:
 
 
 @T.macro
-def derive(tables: Tables, tile: Tile, limits: Limits) -> None:
+def derive(tables: Tables, tile: Tile, limits: Limits, source: Source) -> None:
     """Fill the tables from `peaks_ub`, or from `sf_ub` if the scales are given."""
     cast, window = tables.cast, tables.window
     height, width = cast.target.block
@@ -128,7 +134,11 @@ def derive(tables: Tables, tile: Tile, limits: Limits) -> None:
                 multiplier = _from_given(cast, scale, constants)
             else:
                 peak = peaks.gather(cast, tables.peaks_ub, tile, slots, inside)
-                scale, multiplier = _from_peak(cast, peak, limits, constants)
+                if cast.rule in E4M3_SCALINGS:
+                    blocks = e4m3_scales.Blocks(source, tile, slots, j, inside)
+                    scale, multiplier = _from_peak_in_e4m3(tables, peak, limits, constants, blocks)
+                else:
+                    scale, multiplier = _from_peak(cast, peak, limits, constants)
                 if cast.writes == "values":
                     _spread(cast, tables.factors_ub, scale, slots, inside)
                 else:
@@ -220,11 +230,24 @@ def _from_peak(cast: Cast, peak: Register, limits: Limits, constants: _Constants
     return S.vsel(scale, constants.nan, is_finite), multiplier
 
 
+@T.macro
+def _from_peak_in_e4m3(
+    tables: Tables, peak: Register, limits: Limits, constants: _Constants, blocks: e4m3_scales.Blocks
+) -> tuple[Register, Register]:
+    is_finite = S.vcmps(T.reinterpret(peak, "uint32x64"), EXPONENT, op="lt")
+    factor = None if tables.tensor_scale_ub is None else S.vld(tables.tensor_scale_ub[0], "BRC_B32")
+    nearest = e4m3_scales.nearest(_as_float(S.vmaxs(peak, limits.least)), tables.cast.target.format, factor)
+    scale = e4m3_scales.search(nearest, factor, blocks, _reciprocal) if tables.cast.rule == "searched" else nearest
+    multiplier = _reciprocal(scale if factor is None else S.vmul(scale, factor))
+    return S.vsel(_as_bits(scale), constants.nan, is_finite), S.vsel(multiplier, constants.nan, is_finite)
+
+
 def _read(tables: Tables, offsets: Register, inside: Register) -> Register:
     words = tables.window.whole(tables.sf_ub, "r")
-    if tables.cast.target.packing == 1:
+    if tables.cast.target.is_fp32:
         return _as_bits(S.vgather2(words, offsets, inside))
-    return S.vshls(_as_bits(S.vgather2(words, T.reinterpret(offsets, "uint16x128"), inside)), 23)
+    entries = S.vgather2(words, T.reinterpret(offsets, "uint16x128"), inside)
+    return _as_bits(from_e4m3(entries)) if tables.cast.target.is_e4m3 else S.vshls(_as_bits(entries), 23)
 
 
 @T.macro

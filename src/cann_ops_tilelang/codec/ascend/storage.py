@@ -19,10 +19,18 @@ class Storage(NamedTuple):
     format: Format
     block: tuple[int, int]
     packing: int
-    """The scales in a word: 1 for fp32, else the word's bytes."""
+    """The scales in a word: 1 for fp32 and e4m3, else the word's bytes."""
     column_major: bool
     """Whether the kernel receives the scale tensor transposed."""
     mx: bool = False
+    is_e4m3: bool = False
+    """Whether the scales are."""
+    has_tensor_scale: bool = False
+
+    @property
+    def is_fp32(self) -> bool:
+        """Whether the scales are. All others are read and written as bytes."""
+        return self.packing == 1 and not self.is_e4m3
 
     @property
     def dtype(self) -> torch.dtype:
@@ -49,8 +57,14 @@ def scale_operands(call: Call, matrix: Quantized | Target, sf: Tensor) -> tuple[
     column_major = sf.stride(0) == 1 and sf.shape[1] > 1
     words = in_rows(sf.T if column_major else sf)
     block = min(matrix.block[0], LONGEST_SIDE), min(matrix.block[1], LONGEST_SIDE)
-    storage = Storage(matrix.format, block, packing, column_major, matrix.mx)
-    return words if packing == 1 else words.view(torch.uint8), storage
+    is_e4m3, has_tensor_scale = sf.dtype == torch.float8_e4m3fn, matrix.tensor_scale is not None
+    storage = Storage(matrix.format, block, packing, column_major, matrix.mx, is_e4m3, has_tensor_scale)
+    return words if storage.is_fp32 else words.view(torch.uint8), storage
+
+
+def tensor_scale_of(matrix: Quantized | Target) -> tuple[Tensor, ...]:
+    """Return the arguments for `windows.tensor_scale_parameter`."""
+    return () if matrix.tensor_scale is None else (matrix.tensor_scale,)
 
 
 def require_sides(call: Call, *sides: int) -> None:

@@ -8,10 +8,10 @@ import torch
 
 from cann_ops_tilelang.backends.ascend import VECTOR_BYTES
 from cann_ops_tilelang.codec.ascend.storage import Storage
-from cann_ops_tilelang.codec.formats import E1M2, Rounding
+from cann_ops_tilelang.codec.formats import E1M2, E4M3_SCALINGS, Rounding
 from cann_ops_tilelang.codec.quantized import Writes
 
-Rule = Literal["exact", "power", "low_power", "given", "given_exponent"]
+Rule = Literal["exact", "power", "low_power", "e4m3", "searched", "given", "given_exponent"]
 """As `formats.Scaling`, but the rules that derive a power of two differ only in run-time numbers. A `low_power` may
 leave 8-bit elements above the format's range."""
 Form = Literal["bf16", "halves", "alternate"]
@@ -81,7 +81,7 @@ class Cast(NamedTuple):
         if self.rounding == "stochastic" or self.target.format == E1M2:
             return "halves"
         if self.dtype == torch.bfloat16:  # a power of two changes no significand
-            return "halves" if self.rule in ("exact", "given") else "bf16"
+            return "halves" if self.rule in ("exact", "given", *E4M3_SCALINGS) else "bf16"
         return "alternate" if self.target.format.bits == 8 and self.writes == "codes" else "halves"
 
     @property

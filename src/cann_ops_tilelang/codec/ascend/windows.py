@@ -5,7 +5,9 @@ from typing import Any
 
 from cann_ops_tilelang.backends.ascend import BLOCK_BYTES
 from cann_ops_tilelang.backends.ascend.language import S, T
+from cann_ops_tilelang.backends.deferred import builder
 from cann_ops_tilelang.codec.ascend.storage import Storage
+from cann_ops_tilelang.codec.formats import E4M3_IN_FP32
 
 Expr = Any
 Buffer = Any
@@ -26,13 +28,13 @@ class Window:
 
     @property
     def dtype(self) -> str:
-        return "float32" if self.storage.packing == 1 else "uint8"
+        return "float32" if self.storage.is_fp32 else "uint8"
 
     @property
     def shape(self) -> tuple[int, int]:
         """The shape of a buffer that holds the window."""
         outer, inner = self._as_stored(self._words(ROWS), self._words(COLUMNS))
-        unit = BLOCK_BYTES // 4 if self.storage.packing == 1 else BLOCK_BYTES
+        unit = BLOCK_BYTES // 4 if self.storage.is_fp32 else BLOCK_BYTES
         return outer, -(-inner // unit) * unit
 
     def declare(self, name: str) -> Buffer:
@@ -88,13 +90,40 @@ def declare_rows(name: str, dtype: str) -> Buffer:
 
 @T.macro
 def scatter_scales(window: Window, sf_ub: Buffer, scales: Register, offsets: Register, mask: Register) -> None:
-    """Store the bits of fp32 scales, or their exponent bytes, at offsets in the copy of a window."""
-    if window.storage.packing == 1:
+    """Store the bits of fp32 scales, or their bytes, at offsets in the copy of a window."""
+    if window.storage.is_fp32:
         S.vscatter(T.reinterpret(scales, "float32x64"), window.whole(sf_ub, "w"), offsets, mask)
     else:
         # Bytes are scattered from 16-bit lanes, and the mask selects only the lower of two.
-        exponents = T.reinterpret(S.vshrs(scales, 23), "uint8x256")
-        S.vscatter(exponents, window.whole(sf_ub, "w"), T.reinterpret(offsets, "uint16x128"), mask)
+        entries = T.reinterpret(to_e4m3(scales) if window.storage.is_e4m3 else S.vshrs(scales, 23), "uint8x256")
+        S.vscatter(entries, window.whole(sf_ub, "w"), T.reinterpret(offsets, "uint16x128"), mask)
+
+
+def to_e4m3(scales: Register) -> Register:
+    """Return the codes of positive e4m3 numbers or NaN, from their fp32 bits. Both are in int32 lanes."""
+    shifted = S.vmuls(T.reinterpret(scales, "float32x64"), E4M3_IN_FP32)
+    return S.vmins(S.vshrs(T.reinterpret(shifted, "int32x64"), 20), 0x7F)
+
+
+def from_e4m3(codes: Register) -> Register:
+    """Return the fp32 values of the first byte of each 32-bit lane."""
+    return S.vcvt(T.reinterpret(codes, "float8_e4m3fnx256"), "float32", part=0)
+
+
+def tensor_scale_parameter(storage: Storage) -> Buffer:
+    """Append the tensor's scale to the kernel that is being traced, if the storage has one. Else return `None`."""
+    return builder.arg("tensor_scale", T.Tensor((1,), "float32")) if storage.has_tensor_scale else None
+
+
+@T.macro
+def hold_tensor_scale(tensor_scale: Buffer) -> Buffer:
+    """Copy that parameter into UB, before the loop over tiles."""
+    if tensor_scale is None:
+        tensor_scale_ub = None
+    else:
+        tensor_scale_ub = T.alloc_shared((BLOCK_BYTES // 4,), "float32")
+        T.copy(tensor_scale, tensor_scale_ub[:1])
+    return tensor_scale_ub
 
 
 def divide(lanes: Register, divisor: int) -> Register:

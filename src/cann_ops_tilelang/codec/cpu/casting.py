@@ -16,10 +16,11 @@ from functools import partial, reduce
 from cann_ops_tilelang.backends.cpu import dialect as V
 from cann_ops_tilelang.backends.cpu.language import T
 from cann_ops_tilelang.backends.deferred import builder
-from cann_ops_tilelang.codec.cpu import matrix, scales, stochastic, tiles, writing
+from cann_ops_tilelang.codec.cpu import matrix, scales, search, stochastic, tiles, writing
 from cann_ops_tilelang.codec.cpu.producers import Producer
 from cann_ops_tilelang.codec.cpu.tiles import Operands, Tile, Values
 from cann_ops_tilelang.codec.cpu.variants import TILE_BLOCKS, TILE_COLUMNS, WHOLE_ROW, Cast
+from cann_ops_tilelang.codec.formats import E4M3_SCALINGS
 
 # Rows whose maxima meet in a register before they go to memory, where blocks are one column wide.
 _BAND_ROWS = 4
@@ -39,6 +40,7 @@ class Parameters:
     tile_columns: V.Expr
     bound: V.Expr
     bypasses_cache: V.Expr
+    tensor_scale: V.Buffer
 
 
 def parameters(cast: Cast) -> Parameters:
@@ -50,7 +52,8 @@ def parameters(cast: Cast) -> Parameters:
         "bound": T.float32(),
         "bypasses_cache": T.int64(),
     }
-    return Parameters(cast, **{name: builder.arg(name, kind) for name, kind in declared.items()})
+    appended = {name: builder.arg(name, kind) for name, kind in declared.items()}
+    return Parameters(cast, **appended, tensor_scale=scales.tensor_scale_parameter(cast.target))
 
 
 def run(target: Parameters, task: V.Expr, produce: Producer) -> None:
@@ -61,8 +64,23 @@ def run(target: Parameters, task: V.Expr, produce: Producer) -> None:
 
 
 def _quantize(target: Parameters, tile: Tile, values: Values) -> None:
-    operands = Operands(values, target.data, target.sf, target.columns, target.bound, target.bypasses_cache)
+    operands = Operands(
+        values, target.data, target.sf, target.columns, target.bound, target.bypasses_cache, target.tensor_scale
+    )
     (_quantize_columns if target.cast.target.width == 1 else _quantize_blocks)(target.cast, operands, tile)
+
+
+def _rule(
+    cast: Cast, operands: Operands, peak: V.Expr, sizes: V.Buffer = None, first: V.Expr = 0
+) -> tuple[V.Expr, V.Expr]:
+    """Return the scales and multipliers of a vector of blocks. A search needs the tile's `sizes`, and the `first`."""
+    if cast.scaling not in E4M3_SCALINGS:
+        return scales.from_maxima(peak, cast.target.format, cast.scaling, operands.bound)
+    peak = V.keep(peak)
+    scale = scales.nearest_e4m3(peak, cast.target.format, operands.bound, operands.tensor_scale)
+    if sizes is not None:
+        scale = search.least_error(scale, sizes, first, operands.tensor_scale)
+    return scales.with_multipliers(scale, peak, operands.tensor_scale)
 
 
 @T.macro
@@ -88,11 +106,10 @@ def _quantize_blocks(cast: Cast, operands: Operands, tile: Tile) -> None:
         for i in T.serial(down):
             for row in tiles.rows_of(tile, i):
                 _gather_maxima(cast, operands, tile, row, slots, i * across, row == tile.top + i * tile.block_rows)
+        sizes = search.magnitudes(operands, tile, across) if cast.scaling == "searched" else None
         for vector in T.serial(vector_count):
             block = vector * V.lanes()
-            scale, multiplier = scales.from_maxima(
-                matrix.fp32_bits(V.slot_maxima(slots, block)), target.format, cast.scaling, operands.bound
-            )
+            scale, multiplier = _rule(cast, operands, matrix.fp32_bits(V.slot_maxima(slots, block)), sizes, block)
             V.store(block_scales[block], scale, V.lanes())
             V.store(multipliers[block], multiplier, V.lanes())
         if cast.writes != "values":
@@ -162,9 +179,7 @@ def _quantize_columns(cast: Cast, operands: Operands, tile: Tile) -> None:
             for offset, count in V.vectors(tile.columns):
                 _raise_peak(cast, operands, tile, band, offset, count, peaks)
         for vector in T.serial(vector_count):
-            scale, multiplier = scales.from_maxima(
-                matrix.fp32_bits(peaks[vector]), target.format, cast.scaling, operands.bound
-            )
+            scale, multiplier = _rule(cast, operands, matrix.fp32_bits(peaks[vector]))
             V.store(block_scales[vector * lanes], scale, lanes)
             V.store(multipliers[vector * lanes], multiplier, lanes)
         if cast.writes != "values":

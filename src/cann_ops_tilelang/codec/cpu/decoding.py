@@ -29,6 +29,7 @@ class Reader:
     period: V.Expr
     table: V.Buffer
     pair_tables: list[V.Buffer]
+    tensor_scale: V.Buffer
 
     def at(self, row: V.Expr, column: V.Expr) -> V.Expr:
         """Return the byte that holds a code."""
@@ -46,14 +47,16 @@ class _Piece:
     offsets: Callable[[V.Expr], pairs.Pair]
 
 
-def reader(encoding: Encoding, data: V.Buffer, sf: V.Buffer, block_rows: V.Expr, period: V.Expr) -> Reader:
-    """Prepare to read a matrix, once a task."""
+def reader(
+    encoding: Encoding, data: V.Buffer, sf: V.Buffer, block_rows: V.Expr, period: V.Expr, tensor_scale: V.Buffer = None
+) -> Reader:
+    """Prepare to read a matrix, once a task. `tensor_scale` is from `scales.tensor_scale_parameter`."""
     element = encoding.format
     if element.bits == 8:
         table = elements.alloc_table([V.float_bits(value) >> 16 for value in elements.lowest_values(element)], "int16")
     else:
         table = elements.alloc_table([V.float_bits(value) for value in elements.nibble_values(element)], "int32")
-    return Reader(encoding, data, sf, block_rows, period, table, pairs.alloc_decoding_tables(element))
+    return Reader(encoding, data, sf, block_rows, period, table, pairs.alloc_decoding_tables(element), tensor_scale)
 
 
 @T.macro
@@ -85,6 +88,9 @@ def _blocks_piece(source: Reader, i: V.Expr, left: V.Expr, columns: V.Expr, may_
     offsets = T.alloc_local((TILE_BLOCKS + lanes,), "int32")
     first, blocks = V.keep(scales.block_of(encoding, left)), V.keep(scales.block_count(encoding, left + columns))
     scales.read_run(source.sf, encoding, i, first, blocks - first, run)
+    if source.tensor_scale is not None:
+        for k in T.serial(blocks - first):
+            run[k] = V.bits(V.from_bits(run[k]) * source.tensor_scale[0])
     is_moderate = False
     if may_pair:
         is_moderate = scales.are_moderate(run, blocks - first)

@@ -48,6 +48,7 @@ def cast(
     if holds_tiles and not can_hold_tiles(target):
         call.refuse(f"takes blocks whose tiles have at most {TILE_ELEMENTS} values, got blocks of {target.block}")
     encoding = encoding_of(target.format, target.block, columns, torch.float32 if sf is None else sf.dtype, target.mx)
+    encoding = encoding._replace(has_tensor_scale=target.tensor_scale is not None)
     block_rows = min(target.block[0], period)
     tile_rows, tile_columns = _tile(block_rows, encoding.width, columns)
     tasks = rows // period * -(-period // tile_rows) * -(-columns // tile_columns)
@@ -59,7 +60,17 @@ def cast(
     if sf is not None:
         passed = nullcontext(readable_scales(sf, target.block)) if how.has_given_scales else writable_scales(sf)
     with passed as scales:
-        kernel(tasks, 3 * rows * columns, *inputs, data, scales, *sizes, how.bound, bypasses_cache)
+        kernel(
+            tasks,
+            3 * rows * columns,
+            *inputs,
+            data,
+            scales,
+            *sizes,
+            how.bound,
+            bypasses_cache,
+            *tensor_scale_of(target),
+        )
 
 
 def can_hold_tiles(target: Target) -> bool:
@@ -98,9 +109,14 @@ def encoding_of(
 
 def readable(source: Quantized) -> tuple[Tensor, Tensor, Encoding]:
     """Return the codes and scales of a pair as `decoding.reader` takes them, and their encoding."""
-    data, sf, element, block, _, mx = source
-    encoding = encoding_of(element, block, source.shape[1], sf.dtype, mx)
-    return with_adjacent_columns(data), readable_scales(sf, block), encoding
+    encoding = encoding_of(source.format, source.block, source.shape[1], source.sf.dtype, source.mx)
+    encoding = encoding._replace(has_tensor_scale=source.tensor_scale is not None)
+    return with_adjacent_columns(source.data), readable_scales(source.sf, source.block), encoding
+
+
+def tensor_scale_of(matrix: Quantized | Target) -> tuple[Tensor, ...]:
+    """Return the arguments for `scales.tensor_scale_parameter`."""
+    return () if matrix.tensor_scale is None else (matrix.tensor_scale,)
 
 
 def readable_scales(sf: Tensor, block: tuple[int, int]) -> Tensor:

@@ -5,9 +5,10 @@ A scale travels as the bits of its fp32 value, of which a packed byte is the exp
 
 from cann_ops_tilelang.backends.cpu import dialect as V
 from cann_ops_tilelang.backends.cpu.language import T
-from cann_ops_tilelang.codec.cpu.elements import EXPONENT, NAN
+from cann_ops_tilelang.backends.deferred import builder
+from cann_ops_tilelang.codec.cpu.elements import EXPONENT, NAN, round_to_format
 from cann_ops_tilelang.codec.cpu.variants import WHOLE_ROW, Encoding
-from cann_ops_tilelang.codec.formats import Format, Scaling
+from cann_ops_tilelang.codec.formats import E4M3, E4M3_IN_FP32, SMALLEST_E4M3, Format, Scaling
 
 _TWO_TO_MINUS_127 = 0x00400000
 _SMALLEST_NORMAL = 0x00800000
@@ -17,6 +18,26 @@ def declare(name: str, encoding: Encoding | None) -> V.Buffer:
     """Declare a scale tensor with any strides. Without an encoding it is a placeholder."""
     rows, columns, *strides = V.sizes(*(f"{name}_{size}" for size in ("rows", "columns", "pitch", "step")))
     return T.StridedTensor((rows, columns), strides, V.storage(encoding.scale_dtype) if encoding else "float32")
+
+
+def tensor_scale_parameter(encoding: Encoding) -> V.Buffer:
+    """Append the tensor's scale to the kernel that is being traced, if the encoding has one. Else return `None`."""
+    return builder.arg("tensor_scale", T.Tensor((1,), "float32")) if encoding.has_tensor_scale else None
+
+
+@T.macro
+def nearest_e4m3(peak: V.Expr, element: Format, bound: V.Expr, tensor_scale: V.Buffer) -> V.Expr:
+    """Return the fp32 values of the scales that the rule `e4m3` gives to finite blocks."""
+    exact = V.maximum(V.from_bits(peak), bound) / V.splat(element.largest)
+    relative = exact if tensor_scale is None else exact / V.splat(tensor_scale[0])
+    return V.keep(V.maximum(round_to_format(V.keep(relative), E4M3), SMALLEST_E4M3))
+
+
+@T.macro
+def with_multipliers(scale: V.Expr, peak: V.Expr, tensor_scale: V.Buffer) -> tuple[V.Expr, V.Expr]:
+    """Return what `from_maxima` does, for such scales."""
+    multiplier = V.splat(1.0) / (scale if tensor_scale is None else scale * V.splat(tensor_scale[0]))
+    return V.if_less(peak, EXPONENT, V.bits(scale), NAN), V.if_less(peak, EXPONENT, V.bits(multiplier), NAN)
 
 
 @T.macro
@@ -100,7 +121,11 @@ def _place(sf: V.Buffer, encoding: Encoding, i: V.Expr, j: V.Expr) -> tuple[V.Ex
 @T.macro
 def read(sf: V.Buffer, encoding: Encoding, i: V.Expr, j: V.Expr) -> V.Expr:
     """Return the scale of block `(i, j)`."""
-    if encoding.packing == 1:
+    if encoding.has_e4m3_scales:
+        code = T.cast(sf[i, j], "int32")
+        finite = V.bits(V.from_bits((code & 0x7F) << 20) * V.from_bits(T.int32(V.float_bits(1 / E4M3_IN_FP32))))
+        scale = T.if_then_else((code & 0x7F) == 0x7F, NAN, finite | (code >> 7 << 31))
+    elif encoding.packing == 1:
         scale = V.bits(sf[i, j])
     else:
         byte = V.load_byte(*_place(sf, encoding, i, j))
@@ -113,7 +138,10 @@ def read(sf: V.Buffer, encoding: Encoding, i: V.Expr, j: V.Expr) -> V.Expr:
 @T.macro
 def write(sf: V.Buffer, encoding: Encoding, i: V.Expr, j: V.Expr, scale: V.Expr) -> None:
     """Store the scale of block `(i, j)`."""
-    if encoding.packing == 1:
+    if encoding.has_e4m3_scales:
+        shifted = V.bits(V.from_bits(scale) * V.from_bits(T.int32(V.float_bits(E4M3_IN_FP32))))
+        sf[i, j] = T.cast(T.min(shifted >> 20, 0x7F), "uint8")
+    elif encoding.packing == 1:
         sf[i, j] = V.from_bits(scale)
     else:
         V.store_byte(*_place(sf, encoding, i, j), scale >> 23)
@@ -136,7 +164,10 @@ def write_run(
         whole = V.keep(T.if_then_else(sf.strides[1] == 1, V.div(count, V.lanes()), 0))
         for vector in T.serial(whole):
             scale, j = V.load(values[start + vector * V.lanes()], V.lanes()), first + vector * V.lanes()
-            if encoding.packing == 1:
+            if encoding.has_e4m3_scales:
+                codes = V.minimum(V.bits(V.from_bits(scale) * V.splat(E4M3_IN_FP32)) >> 20, 0x7F)
+                V.store(sf[i, j], V.low_halves(codes), V.lanes())
+            elif encoding.packing == 1:
                 V.store(sf[i, j], V.from_bits(scale), V.lanes())
             else:
                 V.store_bytes(*_place(sf, encoding, i, j), V.high_halves(scale) >> V.halves(7), V.lanes())
@@ -167,7 +198,12 @@ def read_run(
 @T.macro
 def read_adjacent(sf: V.Buffer, encoding: Encoding, i: V.Expr, j: V.Expr, count: V.Expr) -> V.Expr:
     """Return the scales of `count` blocks from `(i, j)` on. The columns of `sf` must be adjacent."""
-    if encoding.packing == 1:
+    if encoding.has_e4m3_scales:
+        # The sign fills the bits above a code.
+        fields = V.keep((V.as_high_halves(V.load_bits(sf[i, j], count)) << 4) & (-(2**31) | 0x7F << 20))
+        finite = V.bits(V.from_bits(fields) * V.splat(1 / E4M3_IN_FP32))
+        scale = V.if_equal(fields & (0x7F << 20), 0x7F << 20, NAN, finite)
+    elif encoding.packing == 1:
         scale = V.bits(V.load(sf[i, j], count))
     else:
         if encoding.width == 1:

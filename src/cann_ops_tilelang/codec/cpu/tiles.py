@@ -54,6 +54,7 @@ class Operands:
     columns: V.Expr
     bound: V.Expr
     bypasses_cache: V.Expr
+    tensor_scale: V.Buffer
 
 
 @T.macro

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from cann_ops_tilelang.codec.formats import Format, Rounding, Scaling
+from cann_ops_tilelang.codec.formats import E4M3_SCALINGS, Format, Rounding, Scaling
 from cann_ops_tilelang.codec.quantized import Writes
 
 WHOLE_ROW = 0
@@ -31,6 +31,11 @@ class Encoding(NamedTuple):
     """The columns of a block, or `WHOLE_ROW`."""
     scale_dtype: torch.dtype
     mx: bool = False
+    has_tensor_scale: bool = False
+
+    @property
+    def has_e4m3_scales(self) -> bool:
+        return self.scale_dtype == torch.float8_e4m3fn
 
     @property
     def packing(self) -> int:
@@ -53,4 +58,4 @@ class Cast(NamedTuple):
     def may_stay_narrow(self, dtype: torch.dtype) -> bool:
         """Tell whether codes can come straight from the bits of such values, in tiles whose scales are moderate."""
         is_bfloat = dtype == torch.bfloat16 and self.writes == "codes"
-        return is_bfloat and self.scaling != "exact" and self.rounding in ("rint", "round")
+        return is_bfloat and self.scaling not in ("exact", *E4M3_SCALINGS) and self.rounding in ("rint", "round")

@@ -8,14 +8,16 @@ def kernel(factor: T.float32) -> None:
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from cann_ops_tilelang.backends.cuda import dialect as C
 from cann_ops_tilelang.backends.cuda.language import T
 from cann_ops_tilelang.backends.deferred import builder
-from cann_ops_tilelang.codec.cuda import elements, matrices, producers, scales, stochastic, teams
+from cann_ops_tilelang.codec.cuda import e4m3_scales, elements, matrices, producers, scales, stochastic, teams
 from cann_ops_tilelang.codec.cuda.producers import Producer
 from cann_ops_tilelang.codec.cuda.variants import Cast
+from cann_ops_tilelang.codec.formats import E4M3_SCALINGS
 
 
 @dataclass(frozen=True)
@@ -99,9 +101,18 @@ def _find_scales(target: Parameters, team: teams.Team, producer: Producer, diges
                 stochastic.add_terms(digest, values, team.packs, row, pack)
     if digest is not None:
         teams.add_up(team, digest)
-    return teams.agree(
-        team, peaks, lambda peak: scales.from_peak(peak, cast.element, cast.scaling, target.bound), target.sf
-    )
+    return teams.agree(team, peaks, partial(_rule, target, producer), target.sf)
+
+
+def _rule(target: Parameters, producer: Producer, peak: C.Expr) -> tuple[C.Expr, C.Expr]:
+    cast, searched = target.cast, None
+    if cast.scaling not in E4M3_SCALINGS:
+        return scales.from_peak(peak, cast.element, cast.scaling, target.bound)
+    if cast.scaling == "searched":
+        assert (cast.tiling.across, cast.tiling.down, cast.tiling.held) == (1, 1, (1, 1))
+        searched = producer.values(0)
+    tensor_scale = None if target.sf is None else target.sf.tensor_scale
+    return e4m3_scales.from_peak(peak, cast.element, target.bound, tensor_scale, searched)
 
 
 @T.macro

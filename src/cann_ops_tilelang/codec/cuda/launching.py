@@ -44,7 +44,7 @@ def cast(
     tiling, is_written = variants.tiling(height, width, pack), not how.has_given_scales
     inputs, is_aligned = readable(sources, pack)
     outputs = _outputs(target, is_written)
-    scales = scales_of(target.sf, target.block, target.mx)
+    scales = scales_of(target)
     kernel = kernel_for(Cast(target.format, scales, how.scaling, how.rounding, writes, tiling, is_aligned))
     sizes = units(columns, pack, is_aligned), how.bound, *grid(target, (height, width), tiling, is_written)
     kernel(*others, *inputs, *outputs, *sizes)
@@ -52,7 +52,7 @@ def cast(
 
 def grid(target: Target, block: _Block, tiling: Tiling, is_written: bool) -> tuple[int, ...]:
     """Return the fields of `teams.Grid`. Scales that are written have a team for each place of their padding too."""
-    (rows, columns), period, scales = target.shape, target.period, scales_of(target.sf, target.block)
+    (rows, columns), period, scales = target.shape, target.period, scales_of(target)
     batches, down, across = rows // period, -(-period // block[0]), -(-columns // block[1])
     if target.sf is not None and is_written:
         down, across = target.sf_rows // batches, target.sf.shape[1]
@@ -72,7 +72,7 @@ def readable(sources: Sequence[Tensor | Quantized], pack: int) -> tuple[list[Ten
             arguments += memory, units(pitch, pack, is_aligned)
         else:
             scales = flat_scales(source.sf, len(source.sf))
-            arguments += memory.view(torch.uint8), units(pitch, pack, is_aligned), *scales
+            arguments += memory.view(torch.uint8), units(pitch, pack, is_aligned), *scales, *_tensor_scale(source)
     return arguments, is_aligned
 
 
@@ -86,12 +86,14 @@ def codes_of(call: Call, source: Quantized) -> Codes:
     block = min(source.block[0], _LONGEST_SIDE), min(source.block[1], _LONGEST_SIDE)
     if block != source.block and max(source.shape) > _LONGEST_SIDE:
         call.refuse(f"takes blocks whose sides are at most {_LONGEST_SIDE}, got {source.block}")
-    return Codes(source.format, scales_of(source.sf, block, source.mx), block)
+    return Codes(source.format, scales_of(source), block)
 
 
-def scales_of(sf: Tensor | None, block: _Block, mx: bool = False) -> Scales:
-    """Return how a kernel sees a scale tensor."""
-    return Scales(1 if sf is None or sf.dtype == torch.float32 else sf.itemsize, block[1] == 1, mx)
+def scales_of(matrix: Quantized | Target) -> Scales:
+    """Return how a kernel sees a matrix's scales."""
+    dtype = torch.float32 if matrix.sf is None else matrix.sf.dtype
+    packing, is_e4m3 = 1 if dtype.is_floating_point else dtype.itemsize, dtype == torch.float8_e4m3fn
+    return Scales(packing, matrix.block[1] == 1, matrix.mx, is_e4m3, matrix.tensor_scale is not None)
 
 
 def units(values: int, pack: int, is_aligned: bool) -> int:
@@ -111,7 +113,12 @@ def _outputs(target: Target, is_written: bool) -> list[Tensor | int]:
     if target.sf is None:
         return []
     scales = flat_scales(target.sf, target.sf_rows if is_written else len(target.sf))
-    return [*scales] if target.data is None else [target.data.view(torch.uint8).view(-1), *scales]
+    data = [] if target.data is None else [target.data.view(torch.uint8).view(-1)]
+    return [*data, *scales, *_tensor_scale(target)]
+
+
+def _tensor_scale(matrix: Quantized | Target) -> tuple[Tensor, ...]:
+    return () if matrix.tensor_scale is None else (matrix.tensor_scale,)
 
 
 def _in_rows(source: Tensor | Quantized) -> tuple[Tensor, int, int]:

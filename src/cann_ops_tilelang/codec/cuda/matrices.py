@@ -48,7 +48,8 @@ class SourceScales:
 
     def scale(self, slot: C.Expr, k: C.Expr = 0) -> C.Expr:
         """Return one of a fetched pack's scales."""
-        return scales.expand(self.entries[slot, k], self.kind.scales)
+        scale, factor = scales.expand(self.entries[slot, k], self.kind.scales), self.stored.tensor_scale
+        return scale if factor is None else C.bits(C.from_bits(scale) * factor[0])
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from cann_ops_tilelang.backends.cuda.language import T
 from cann_ops_tilelang.backends.deferred import builder
 from cann_ops_tilelang.codec.cuda.elements import EXPONENT
 from cann_ops_tilelang.codec.cuda.variants import Scales
-from cann_ops_tilelang.codec.formats import Format, Scaling
+from cann_ops_tilelang.codec.formats import E4M3_IN_FP32, Format, Scaling
 
 NAN = 0x7FC00000
 _FRACTION, _TWO_TO_MINUS_127 = 0x7FFFFF, 0x400000
@@ -20,6 +20,7 @@ class Stored(NamedTuple):
     memory: C.Buffer
     pitch: C.Expr
     step: C.Expr
+    tensor_scale: C.Buffer
 
     def place(self, i: C.Expr, j: C.Expr) -> C.Expr:
         """Return where the scale of block `(i, j)` is."""
@@ -31,17 +32,24 @@ class Stored(NamedTuple):
     def fetch(self, i: C.Expr, j: C.Expr) -> C.Expr:
         """Return a block's entry for `expand`. This does not wait for the load."""
         entry = self.memory[self.place(i, j)]
-        return C.bits(entry) if self.kind.packing == 1 else T.cast(entry, "uint32")
+        return C.bits(entry) if self.memory.dtype == "float32" else T.cast(entry, "uint32")
 
 
 def parameters(name: str, kind: Scales) -> Stored:
     """Append a scale tensor to the parameters of the kernel that is being traced."""
-    memory = builder.arg(name, T.Tensor(C.sizes(f"{name}_size"), "uint8" if kind.packing > 1 else "float32"))
-    return Stored(kind, memory, *(builder.arg(f"{name}_{stride}", T.int64()) for stride in ("pitch", "step")))
+    memory = builder.arg(
+        name, T.Tensor(C.sizes(f"{name}_size"), "uint8" if kind.packing > 1 or kind.is_e4m3 else "float32")
+    )
+    pitch, step = (builder.arg(f"{name}_{stride}", T.int64()) for stride in ("pitch", "step"))
+    tensor_scale = builder.arg(f"{name}_tensor_scale", T.Tensor((1,), "float32")) if kind.has_tensor_scale else None
+    return Stored(kind, memory, pitch, step, tensor_scale)
 
 
 def expand(entry: C.Expr, kind: Scales) -> C.Expr:
     """Return the scale that an entry stands for."""
+    if kind.is_e4m3:
+        finite = C.bits(C.from_bits((entry & 0x7F) << 20 | (entry & 0x80) << 24) * (1 / E4M3_IN_FP32))
+        return T.Select((entry & 0x7F) == 0x7F, T.uint32(NAN), finite)
     if kind.packing == 1:
         return entry
     finite = T.max(entry << 23, T.uint32(_TWO_TO_MINUS_127)) if kind.mx else entry << 23
@@ -51,7 +59,13 @@ def expand(entry: C.Expr, kind: Scales) -> C.Expr:
 @T.macro
 def write(stored: Stored, i: C.Expr, j: C.Expr, scale: C.Expr) -> None:
     """Store the scale of block `(i, j)`."""
-    stored.memory[stored.place(i, j)] = C.from_bits(scale) if stored.kind.packing == 1 else T.cast(scale >> 23, "uint8")
+    if stored.kind.is_e4m3:
+        code = T.min(C.bits(C.from_bits(scale) * E4M3_IN_FP32) >> 20, T.uint32(0x7F))
+        stored.memory[stored.place(i, j)] = T.cast(code, "uint8")
+    elif stored.kind.packing == 1:
+        stored.memory[stored.place(i, j)] = C.from_bits(scale)
+    else:
+        stored.memory[stored.place(i, j)] = T.cast(scale >> 23, "uint8")
 
 
 @T.macro

@@ -16,10 +16,12 @@ class Scales(NamedTuple):
     """The storage of a scale tensor."""
 
     packing: int
-    """The bytes in a word, or 1 for fp32."""
+    """The bytes in a word, or 1 for fp32 and e4m3."""
     by_column: bool
     """Whether a block is one column wide, so that a word's bytes run down."""
     mx: bool
+    is_e4m3: bool = False
+    has_tensor_scale: bool = False
 
 
 class Codes(NamedTuple):

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from cann_ops_tilelang.codec import layout
+from cann_ops_tilelang.codec.formats import NVFP4_GROUP
 from cann_ops_tilelang.nn.functional.common import flat, shape_of
 from cann_ops_tilelang.quant import round_trips
 from cann_ops_tilelang.runtime import check
@@ -28,22 +29,27 @@ def fake_quantize(
     Args:
         x: `(..., columns)`, bf16, fp16 or fp32. FP4 needs an even number of columns.
         fmt: `"e4m3"` or `"e2m1"`, with the scales of `per_token_cast` and `per_block_cast`; `"fp8-block"`, which is
-            e4m3 in square blocks; or `"mxfp8"` or `"mxfp4"`, with the scales of `dynamic_mx_quant`.
-        block_size: The columns that share a scale, or a square's side: by default 128, and for MX 32. With `"e4m3"`,
-            `"e2m1"` and `"fp8-block"` it may also be `(rows, columns)`. The matrices of a stack must hold whole blocks
-            of rows.
+            e4m3 in square blocks; `"mxfp8"` or `"mxfp4"`, with the scales of `dynamic_mx_quant`; or `"nvfp4"`, with
+            those that `nvfp4_cast` searches for, under one `nvfp4_tensor_scale` for all of `x`.
+        block_size: The columns that share a scale, or a square's side: by default 128, and for MX 32. NVFP4 has 16.
+            In the other formats it may also be `(rows, columns)`; the matrices of a stack must hold whole blocks of
+            rows.
         round_sf: Round each scale up to a power of two. Those of MX always are powers of two.
         scale_alg: MX's rule for the scales, as in `dynamic_mx_quant`. By default it is 1 for `"mxfp8"`. For `"mxfp4"`
             it is 2 with a range of 7, or 0 if blocks are not 32 wide, which rule 2 needs.
         dst_type_max: The range of rule 2.
     """
-    check.one_of("fmt", fmt, ("e4m3", "e2m1", "fp8-block", *_MX_TYPES))
+    check.one_of("fmt", fmt, ("e4m3", "e2m1", "fp8-block", "nvfp4", *_MX_TYPES))
     if not shape_of("x", x):
         raise ValueError("x must have shape (..., columns), got ()")
     if fmt in _MX_TYPES:
         result = _as_mx(x, fmt, block_size, scale_alg, dst_type_max)
     elif scale_alg or dst_type_max:
         raise ValueError(f"scale_alg and dst_type_max are for the MX formats, got fmt {fmt!r}")
+    elif fmt == "nvfp4":
+        check.one_of("block_size with nvfp4", block_size, (None, NVFP4_GROUP))
+        check.one_of("round_sf with nvfp4", round_sf, (False,))
+        result = round_trips.nvfp4_round_trip(flat(x, 1))
     else:
         result = _in_blocks(x, fmt, 128 if block_size is None else block_size, round_sf)
     return result.view(x.shape)

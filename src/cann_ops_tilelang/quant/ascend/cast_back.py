@@ -8,8 +8,8 @@ from cann_ops_tilelang.backends.ascend import dialect as A
 from cann_ops_tilelang.backends.ascend.language import S, T
 from cann_ops_tilelang.codec.ascend import decoders
 from cann_ops_tilelang.codec.ascend.decoders import STEP
-from cann_ops_tilelang.codec.ascend.storage import Storage, operands
-from cann_ops_tilelang.codec.ascend.windows import Buffer, declare_rows
+from cann_ops_tilelang.codec.ascend.storage import Storage, operands, tensor_scale_of
+from cann_ops_tilelang.codec.ascend.windows import Buffer, declare_rows, tensor_scale_parameter
 from cann_ops_tilelang.codec.quantized import Quantized
 from cann_ops_tilelang.runtime import Call
 
@@ -20,7 +20,9 @@ _STAGES = 2
 
 def forward(call: Call, *, source: Quantized, result: Tensor) -> None:
     data, sf, storage = operands(call, source)
-    dequantize(storage, result.dtype)(data, sf, result, len(result) // source.period, source.period, call.cores)
+    dequantize(storage, result.dtype)(
+        data, sf, result, len(result) // source.period, source.period, call.cores, *tensor_scale_of(source)
+    )
 
 
 def _tile(storage: Storage) -> tuple[int, int]:
@@ -47,9 +49,12 @@ def dequantize(storage: Storage, dtype: torch.dtype) -> A.PrimFunc:
         period: T.int32,
         cores: T.int32,
     ) -> None:
+        tensor_scale = tensor_scale_parameter(storage)
         with T.Kernel(cores) as core:
             columns = result.shape[1]
-            reader = decoders.allocate(storage, (tile_rows, tile_columns), "bfloat16" if in_bf16 else "float32")
+            reader = decoders.allocate(
+                storage, (tile_rows, tile_columns), "bfloat16" if in_bf16 else "float32", tensor_scale=tensor_scale
+            )
             result_ub = T.alloc_shared((tile_rows, tile_columns), result_dtype)
             T.annotate_buffer_versions({**reader.versions(_STAGES), result_ub: _STAGES})
             down, across = T.ceildiv(period, tile_rows), T.ceildiv(columns, tile_columns)

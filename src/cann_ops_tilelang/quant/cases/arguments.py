@@ -15,17 +15,18 @@ Block = tuple[int, int]
 
 
 def _flags(scales: str) -> Arguments:
-    """`scales` is `exact`, `round`, `packed` or `packed32`, with `-col` after it for column-major storage."""
-    return {
+    """`scales` is `exact`, `round`, `packed`, `packed32` or `e4m3`, with `-col` after it for column-major storage."""
+    flags = {
         "use_tma_aligned_col_major_sf": scales.endswith("-col"),
-        "round_sf": not scales.startswith("exact"),
+        "round_sf": not scales.startswith(("exact", "e4m3")),
         "use_packed_ue8m0": scales.startswith("packed"),
     }
+    return flags | {"use_e4m3_sf": True} if scales.startswith("e4m3") else flags
 
 
 def _pair(x: Tensor, fmt: str, block: Block, scales: str) -> QuantTensor:
-    column_major, round_sf, packed = _flags(scales).values()
-    data, sf = reference.per_block_cast(x, fmt, block, round_sf=round_sf)
+    column_major, round_sf, packed, *is_e4m3 = _flags(scales).values()
+    data, sf = reference.per_block_cast(x, fmt, block, round_sf=round_sf, use_e4m3_sf=bool(is_e4m3))
     word = (torch.int32 if "32" in scales else reference.scale_layout().word) if packed else None
     return data, reference.store_scales(sf, block, column_major, word)
 
@@ -95,7 +96,11 @@ def token_cast(source: str = "", x_block: Block = (1, 128), stochastic: bool = F
 
 def round_trip(**parameters: Any) -> Arguments:
     arguments = by_token(block_cast)(**parameters)
-    return {name: arguments[name] for name in ("x", "fmt", "num_per_channels", "round_sf")}
+    return {
+        name: arguments[name]
+        for name in ("x", "fmt", "num_per_channels", "round_sf", "use_e4m3_sf")
+        if name in arguments
+    }
 
 
 def channel_cast(height: int, fmt: str = "e4m3", source: str = "", x_group: int = 128, **parameters: Any) -> Arguments:

@@ -180,6 +180,16 @@ OPERATORS = [
             everywhere(shape=(75, 576), fmt="e2m1", group=32, scales="exact", stochastic=True, fill="special"),
             everywhere(shape=(150, 512), fmt="e2m1", group=32, source="e4m3:exact", x_block=_SQUARE, fill="special"),
             everywhere(shape=(75, 576), fmt="e4m3", group=128, source="e2m1:packed-col", x_block=(1, 32), fill="wide"),
+            everywhere(shape=(75, 600), fmt="e2m1", group=16, scales="e4m3-col", fill="graded"),
+            everywhere(
+                shape=(75, 576),
+                fmt="e4m3",
+                group=32,
+                scales="e4m3",
+                source="e2m1:e4m3",
+                x_block=(1, 16),
+                fill="special",
+            ),
             within_limits(shape=(37, 202), fmt="e4m3", group=7, source="e2m1:round", x_block=(3, 48), fill="special"),
         ],
         benchmarks=[
@@ -200,7 +210,11 @@ OPERATORS = [
         arguments.by_token(arguments.block_cast_with_scales),
         limits=declarations.cast_limits(_groups, has_height=False),
         results=["data"],
-        checks=[*_TOKEN_BASICS, everywhere(shape=(75, 576), fmt="e4m3", group=32, scales="exact-col", fill="wide")],
+        checks=[
+            *_TOKEN_BASICS,
+            everywhere(shape=(75, 576), fmt="e4m3", group=32, scales="exact-col", fill="wide"),
+            everywhere(shape=(75, 600), fmt="e2m1", group=16, scales="e4m3", fill="graded"),
+        ],
         benchmarks=_TOKEN_BENCHMARKS,
     ),
     _operator(
@@ -212,6 +226,7 @@ OPERATORS = [
         checks=[
             *_TOKEN_BASICS[:-1],
             everywhere(shape=(75, 576), fmt="e2m1", group=32, scales="packed-col", dtype="fp32", fill="special"),
+            everywhere(shape=(75, 600), fmt="e2m1", group=16, scales="e4m3-col", fill="graded"),
             within_limits(shape=(75, 176), fmt="e2m1", group=16, scales="packed-col", fill="special"),
         ],
         benchmarks=_TOKEN_BENCHMARKS,
@@ -229,6 +244,7 @@ OPERATORS = [
             smoke(everywhere(shape=(157, 512), fmt="e4m3", group=128, fill="special")),
             everywhere(shape=(75, 576), fmt="e2m1", group=32, scales="exact", dtype="fp16", fill="wide"),
             everywhere(shape=(75, 576), fmt="e4m3", group=64, scales="exact", dtype="fp32", fill="special"),
+            everywhere(shape=(75, 576), fmt="e2m1", group=16, scales="e4m3", fill="graded"),
             within_limits(shape=(37, 101), fmt="e2m1", group=24, fill="special"),
             within_limits(shape=(37, 101), fmt="e4m3", group=1, fill="wide"),
         ],

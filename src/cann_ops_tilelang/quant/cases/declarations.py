@@ -20,7 +20,7 @@ def warmup(name: str, model: Model) -> Iterator[Parameters]:
     for cast, width, dtype in itertools.product(model.casts, model.widths, model.dtypes):
         if (options := cast.get(name)) is None:
             continue
-        formats = options.get("fmt", "e2m1"), options.get("source", "")[:4]  # a lossless cast names none, and reads FP4
+        formats = options.get("fmt", "e2m1"), options.get("source", "")[:4]  # the lossless and NVFP4 casts name none
         if width % 2 and not {"e2m1", "e1m2"}.isdisjoint(formats):
             raise ValueError(f"{name} needs an even width for 4-bit codes, got {width}")
         # Column-major scales differ from row-major ones only from the second row of blocks on.

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from cann_ops_tilelang.codec.formats import NEIGHBOURS
 from cann_ops_tilelang.codec.layout import scale_layout
 from cann_ops_tilelang.codec.quantized import QuantTensor
 from cann_ops_tilelang.quant.cast_back import OUTPUT_DTYPES
@@ -96,6 +97,23 @@ def dynamic_mx_dequant(
     values, block = _decode(y), (block_size, 1) if axis == 0 else (1, block_size)
     blocks = _blocks(values, block)
     return _matrix(blocks * _powers(mxscale.int(), block, blocks), values.shape).to(out_dtype)
+
+
+def nvfp4_cast(x: Tensor, tensor_scale: Tensor, search: bool) -> QuantTensor:
+    blocks = _blocks(x.float(), (1, 16))
+    sf = (blocks.abs().amax(3, keepdim=True) / 6 / tensor_scale).clamp(2.0**-9, 448).to(torch.float8_e4m3fn)
+    if search:
+        codes = (sf.view(torch.uint8) + torch.tensor(NEIGHBOURS, device=x.device)).clamp(1, 126).to(torch.uint8)
+        candidates = codes.view(torch.float8_e4m3fn).float()
+        scaled = blocks[..., None] * (1 / (candidates * tensor_scale))[..., None, :]
+        squares = (scaled - _e2m1_values(_e2m1_codes(scaled))).square()
+        errors = sum(squares.unbind(3)) * candidates.square()
+        sf = codes.gather(3, errors.argmin(3, keepdim=True)).view(torch.float8_e4m3fn)
+    return _encode(_matrix(blocks * (1 / (sf.float() * tensor_scale)), x.shape), "e2m1"), sf[:, 0, :, 0]
+
+
+def nvfp4_cast_back(x: QuantTensor, fmt: str, tensor_scale: Tensor) -> Tensor:
+    return cast_back((x[0], x[1].float() * tensor_scale), fmt, (1, 16))
 
 
 def _blocks(x: Tensor, block: Block) -> Tensor:

@@ -17,6 +17,7 @@ def values(shape: Sequence[int], dtype: str, fill: Fill) -> Tensor:
     - `normal`: standard normal deviates.
     - `wide`: rows of any size that the dtype holds, subnormals included, whose elements span 2^20, so that they reach
       every code. A third have few significant bits, which makes rounding ties.
+    - `graded`: `normal` times a power of two from 2^-20 to 2^12 for each 16 columns, which spans e4m3's scales.
     - `special`: `normal` with zero regions, negative zeros, the largest values, and a few NaNs and infinities.
     """
     if isinstance(fill, NamedMatrix):
@@ -25,6 +26,9 @@ def values(shape: Sequence[int], dtype: str, fill: Fill) -> Tensor:
         return torch.randn(tuple(shape), dtype=DTYPES[dtype])
     limits = torch.finfo(DTYPES[dtype])
     x = torch.randn(tuple(shape), dtype=torch.float64)
+    if fill == "graded":
+        exponents = torch.randint(-20, 13, (*shape[:-1], -(-shape[-1] // 16))).repeat_interleave(16, -1)
+        return (x * torch.exp2(exponents[..., : shape[-1]])).to(DTYPES[dtype])
     if fill == "wide":
         x = torch.where(torch.rand(x.shape) < 1 / 3, (8 * x).round() / 8, x)
         lowest, highest = math.frexp(limits.smallest_normal)[1], math.frexp(limits.max)[1]

@@ -24,7 +24,16 @@ def forward(call: Call, *, source: Quantized, result: Tensor) -> None:
     bypasses_cache = cpu.should_stream(result, columns * result.itemsize, reads_little=True)
     sizes = source.period, min(source.block[0], rows), task_rows
     kernel = dequantize(encoding, result.dtype)
-    kernel(-(-rows // task_rows), data.nbytes + result.nbytes, data, sf, result, *sizes, bypasses_cache)
+    kernel(
+        -(-rows // task_rows),
+        data.nbytes + result.nbytes,
+        data,
+        sf,
+        result,
+        *sizes,
+        bypasses_cache,
+        *launching.tensor_scale_of(source),
+    )
 
 
 @cpu.kernel
@@ -42,8 +51,9 @@ def dequantize(encoding: Encoding, dtype: torch.dtype) -> V.PrimFunc:
         task_rows: T.int64,
         bypasses_cache: T.int64,
     ) -> None:
+        tensor_scale = scales.tensor_scale_parameter(encoding)
         with T.Kernel(1):
-            source = decoding.reader(encoding, data, sf, block_rows, period)
+            source = decoding.reader(encoding, data, sf, block_rows, period, tensor_scale)
             top, bottom = V.keep(task * task_rows), V.keep(T.min((task + 1) * task_rows, rows))
             decoding.decode(source, top, bottom, 0, columns, partial(_write, source, result, bypasses_cache), True)
 

@@ -29,7 +29,7 @@ def forward(call: Call, *, source: Quantized, target: Target) -> None:
     block = target.block[0], min(target.block[1], -(-columns // pack) * pack)
     tiling = variants.tiling(*block, pack)
     inputs, is_aligned = launching.readable([source], pack)
-    kernel = widen_losslessly(launching.codes_of(call, source), launching.scales_of(sf, block), tiling, is_aligned)
+    kernel = widen_losslessly(launching.codes_of(call, source), launching.scales_of(target), tiling, is_aligned)
     own = data.view(torch.uint8).view(-1), launching.units(columns, pack, is_aligned)
     kernel(*own, *inputs, *launching.flat_scales(sf, target.sf_rows), *launching.grid(target, block, tiling, True))
 
