@@ -24,10 +24,14 @@ _PASSES = {
 # The generator declares every helper again with C linkage, which overloads and templates cannot have.
 _DECLARATION = re.compile(r'#ifdef __cplusplus\nextern "C"\n#endif\n.*\);\n')
 
-_ARRAY = re.compile(r"^ +(?P<type>\w[\w ]*) \w+\[(?P<length>\d+)\];$", re.MULTILINE)
+_ARRAY = re.compile(r"^ +(?P<type>\w[\w ]*) (?P<name>\w+)\[(?P<length>\d+)\];$", re.MULTILINE)
 _VECTOR_TYPES = "float2", "int32_t2", "int16_t2", "int8_t2"
 _WIDE_TYPES = "double", "int64_t", "uint64_t"
 _STACK_BYTES = 16 << 10  # a thread's whole stack may be as small as 64 KiB
+# Without the `asm`, the compiler looks the address up again inside loops, by a call that spills every vector.
+_THREAD_LOCAL = r"""  alignas(64) static thread_local \g<type> \g<name>_storage[\g<length>];
+  \g<type>* \g<name> = \g<name>_storage;
+  asm volatile("" : "+r"(\g<name>));"""
 
 _ENTRY = """
 __attribute__((flatten)) static void run(const tl::Argument* arguments, int64_t task) {{
@@ -70,10 +74,7 @@ def _spare_stack(source: str, lanes: int) -> str:
     arrays = sorted(_ARRAY.finditer(source), key=most_bytes)
     totals = itertools.accumulate(map(most_bytes, arrays))
     moved = {array.start() for array, total in zip(arrays, totals, strict=True) if total > _STACK_BYTES}
-    return _ARRAY.sub(
-        lambda array: f"  alignas(64) static thread_local {array[0].lstrip()}" if array.start() in moved else array[0],
-        source,
-    )
+    return _ARRAY.sub(lambda array: array.expand(_THREAD_LOCAL) if array.start() in moved else array[0], source)
 
 
 def _describe(function: Any, used: list[str]) -> tuple[Signature, list[str]]:

@@ -6,6 +6,7 @@ from cann_ops_tilelang.backends import cpu
 from cann_ops_tilelang.backends.cpu import dialect as V
 from cann_ops_tilelang.backends.cpu.functions import sigmoid
 from cann_ops_tilelang.backends.cpu.language import T
+from cann_ops_tilelang.mhc.cpu.arrays import clear
 from cann_ops_tilelang.runtime import Call
 
 _TOKENS_PER_TASK = 1024
@@ -98,8 +99,7 @@ def head_mix_backward(streams: int) -> V.PrimFunc:
             scale_sum = T.alloc_local((1,), V.FLOATS)
             base_sums = T.alloc_local((streams * V.lanes(),), "float32")
             scale_sum[0] = V.splat(0.0)
-            for i in T.serial(streams * V.lanes()):  # TileLang would unroll a `T.clear`, however long
-                base_sums[i] = 0.0
+            clear(base_sums)
 
             for i, count in V.vectors(elements):
                 phase = V.mod(i, streams * V.lanes())

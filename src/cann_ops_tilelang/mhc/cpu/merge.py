@@ -3,6 +3,7 @@
 from cann_ops_tilelang.backends import cpu
 from cann_ops_tilelang.backends.cpu import dialect as V
 from cann_ops_tilelang.backends.cpu.language import T
+from cann_ops_tilelang.mhc.cpu.arrays import clear
 
 
 @cpu.kernel
@@ -43,8 +44,7 @@ def merge_backward(columns: int) -> V.PrimFunc:
             length = V.keep(T.min(width - start, columns))
             # Apart from `normw_grad`, which may be large enough to swallow each term by itself.
             sums = T.alloc_local((columns,), "float32")
-            for offset in T.serial(columns):
-                sums[offset] = 0.0
+            clear(sums)
             for j in T.serial(logits):
                 for offset, count in V.vectors(length):
                     k = start + offset

@@ -5,6 +5,7 @@ from torch import Tensor
 from cann_ops_tilelang.backends import cpu
 from cann_ops_tilelang.backends.cpu import dialect as V
 from cann_ops_tilelang.backends.cpu.language import T
+from cann_ops_tilelang.mhc.cpu.arrays import clear
 from cann_ops_tilelang.mhc.cpu.token_groups import count_groups, scales_of, tokens_of, write_gates
 from cann_ops_tilelang.mhc.logits import logit_count
 from cann_ops_tilelang.runtime import Call
@@ -105,8 +106,7 @@ def split_backward(streams: int) -> V.PrimFunc:
             z_grad = T.alloc_local((V.lanes(), logits), "float32")
             # Row 0 is for the base and row 1 for the scale. The totals are doubles, so a long sum loses nothing.
             sums, totals = T.alloc_local((2, logits), "float32"), T.alloc_local((2, logits), "float64")
-            for row, j in T.grid(2, logits):  # TileLang would unroll a `T.clear`, however long
-                totals[row, j] = 0.0
+            clear(totals)
             for group in T.serial(V.ceil_div(tokens, V.lanes())):
                 first, count = tokens_of(group, V.lanes(), tokens)
                 for token in T.serial(count):
@@ -120,8 +120,7 @@ def split_backward(streams: int) -> V.PrimFunc:
                         )
                     for entry in T.serial(streams * streams):
                         z_grad[token, 2 * streams + entry] = comb_res_mix_grad[t, entry]
-                for row, j in T.grid(2, logits):
-                    sums[row, j] = 0.0
+                clear(sums)
                 for token in T.serial(count):
                     for j in T.serial(logits):
                         sums[0, j] += z_grad[token, j]

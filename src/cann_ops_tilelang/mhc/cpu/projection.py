@@ -5,6 +5,7 @@ import torch
 from cann_ops_tilelang.backends import cpu
 from cann_ops_tilelang.backends.cpu import dialect as V
 from cann_ops_tilelang.backends.cpu.language import T
+from cann_ops_tilelang.mhc.cpu.arrays import clear
 
 _COLUMNS = 1024
 """Of the forward's tiles. A group's rows of `fn` then stay in the first-level cache."""
@@ -142,8 +143,7 @@ def project_backward(dtype: torch.dtype, logits: int, columns: int) -> V.PrimFun
             values = T.alloc_local((_BACKWARD_TOKENS,), V.FLOATS)
             by_token = T.alloc_local((height,), V.FLOATS)
             by_logit = T.alloc_local((group_size,), V.FLOATS)
-            for token, j in T.grid(_BACKWARD_TOKENS, groups * group_size):  # TileLang would unroll a `T.clear`
-                grads[token, j] = 0.0
+            clear(grads)
             for j in T.serial(groups * group_size):
                 for offset, count in V.vectors(length):
                     sums[V.div(offset, lanes), j] = V.splat(0.0)

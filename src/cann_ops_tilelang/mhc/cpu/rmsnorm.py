@@ -3,6 +3,7 @@
 from cann_ops_tilelang.backends import cpu
 from cann_ops_tilelang.backends.cpu import dialect as V
 from cann_ops_tilelang.backends.cpu.language import T
+from cann_ops_tilelang.mhc.cpu.arrays import clear
 from cann_ops_tilelang.mhc.cpu.token_groups import reciprocal_rms, tokens_of
 
 
@@ -25,8 +26,7 @@ def rmsnorm_forward(logits: int) -> V.PrimFunc:
             first, count = tokens_of(task, V.lanes(), tokens)
             sums = T.alloc_local((logits + 1,), "float32")
             for t in T.serial(first, first + count):
-                for j in T.serial(logits + 1):  # TileLang would unroll a `T.clear`, however long
-                    sums[j] = 0.0
+                clear(sums)
                 for split in T.serial(splits):
                     for j in T.serial(logits):
                         sums[j] += out_mul_splitted[split, t, j]
