@@ -249,15 +249,18 @@ def test_too_many_rounds_are_refused_before_any_kernel(name, backend, most_train
 
 
 @each_function
-def test_a_repeated_forward_is_replayed_on_its_new_data(name, monkeypatch):
+def test_a_repeated_call_is_replayed_on_its_new_data(name, monkeypatch):
     function, plain = pair_of(name)
-    for change in (dict, leaves):
-        for _ in range(2):
-            function(**change(inputs_of(name, dtype=FP32)))
-        with monkeypatch.context() as patch:
-            patch.delattr(cpu.Kernel, "__call__")
-            inputs = change(inputs_of(name, dtype=FP32))
-            torch.testing.assert_close(function(**inputs), plain(**inputs), rtol=1e-4, atol=1e-5)
+
+    def check():
+        inputs = inputs_of(name, dtype=FP32) | ({"norm_weight": torch.rand(4 * 96)} if name == "mhc_pre" else {})
+        torch.testing.assert_close(function(**inputs), plain(**inputs), rtol=1e-4, atol=1e-5)
+        assert_matches_float64(function, plain, inputs)
+
+    check()
+    check()
+    monkeypatch.delattr(cpu.Kernel, "__call__")
+    check()
 
 
 @each_function

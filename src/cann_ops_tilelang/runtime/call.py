@@ -56,6 +56,15 @@ class Call:
             return override.allocator(shape, dtype, self.device)
         return torch.empty(shape, dtype=dtype, device=self.device)
 
+    def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        """Allocate a contiguous tensor for kernels to add to. Unlike `zero_`, this lets the CPU replay the call."""
+        tensor = self.empty(shape, dtype)
+        if self.is_real and self.backend == "cpu":
+            cpu.clear(tensor)
+        else:
+            tensor.zero_()
+        return tensor
+
     def require_at_most(self, what: str, value: int, most: int, condition: str = "") -> None:
         """Refuse a valid call whose `what`, such as `"stream count"`, is beyond this back end's kernel."""
         if value > most:

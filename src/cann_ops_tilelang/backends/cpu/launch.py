@@ -1,5 +1,6 @@
 """Building, loading and launching CPU kernels."""
 
+import ctypes
 import functools
 import json
 import platform
@@ -38,6 +39,9 @@ _SMALLEST_STREAMED = 8 << 20
 # Streaming goes at the speed of memory. A kernel that reads little is faster without it while a usual L3 holds both.
 _SMALLEST_STREAMED_WITH_FEW_READS = 20 << 20
 
+_LARGEST_CLEARED_BY_ONE_THREAD = 1 << 20
+_RANGE = struct.Struct("Pq")
+
 
 class Kernel:
     """A loaded kernel."""
@@ -74,6 +78,21 @@ class Kernel:
                 values.append(tensors[position].stride(axis))
         header = [self._parallel, threads_for(tasks, traffic), tasks]
         replay.launch(self._launch, self._pack, header + values, [len(header) + each for each in self._tensors])
+
+
+def clear(tensor: torch.Tensor) -> None:
+    """Zero a contiguous tensor. A small one is zeroed as a launch, so that its call can be replayed."""
+    if tensor.nbytes > _LARGEST_CLEARED_BY_ONE_THREAD:
+        tensor.zero_()
+    elif tensor.nbytes:
+        with replay.unwatched():
+            address = tensor.data_ptr()
+        replay.launch(_clear, _RANGE.pack, [address, tensor.nbytes], [0])
+
+
+def _clear(packed: bytes) -> None:
+    address, size = _RANGE.unpack(packed)
+    ctypes.memset(address, 0, size)
 
 
 def threads_for(tasks: int, traffic: int) -> int:

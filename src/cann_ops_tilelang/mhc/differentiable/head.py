@@ -54,7 +54,8 @@ def mhc_head_gradients(
     grad_residual, grad_pre = collapse_backward(call, residual, pre, grad_layer_input)
     grad_logits = call.empty(logits.shape, torch.float32)
     partials = max(call.cores, 1) if has_tokens(call, residual) else 0
-    scale_partials, base_partials = (call.empty((partials, *each.shape), torch.float32) for each in (scale, base))
+    leading = () if partials == 1 else (partials,)  # the CPU's one partial is the gradient itself
+    sums = [call.empty((*leading, *each.shape), torch.float32) for each in (scale, base)]
     if partials:
         head_compute_mix.launch_backward(
             call,
@@ -63,11 +64,12 @@ def mhc_head_gradients(
             mhc_scale=scale,
             mhc_base=base,
             input_mix_grad=grad_logits,
-            mhc_scale_grad_partial=scale_partials,
-            mhc_base_grad_partial=base_partials,
+            mhc_scale_grad_partial=sums[0].view(partials, -1),
+            mhc_base_grad_partial=sums[1].view(partials, -1),
         )
     grad_fn = project_backward(call, residual, fn, projection, norm_eps, grad_logits, grad_residual)
-    return grad_residual, grad_fn, scale_partials.sum(0), base_partials.sum(0)
+    grad_scale, grad_base = sums if partials == 1 else (each.sum(0) for each in sums)
+    return grad_residual, grad_fn, grad_scale, grad_base
 
 
 @gradient_of(mhc_head, "layer_input", "pre", *Projection._fields)

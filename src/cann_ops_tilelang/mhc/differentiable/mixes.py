@@ -140,7 +140,7 @@ def mhc_mixes_gradients(
         grad_residual, grad_pre = collapse_backward(call, residual, pre, grad_third)
     else:
         check.tensor("grad_pre", grad_third, check.FP32, pre.shape)
-        grad_residual, grad_pre = call.empty(residual.shape, residual.dtype).zero_(), grad_third
+        grad_residual, grad_pre = call.zeros(residual.shape, residual.dtype), grad_third
     grad_raw_comb = normalize_backward(call, raw_comb, grad_comb, sinkhorn_iters, eps)
     grad_logits, grad_scale, grad_base = (
         call.empty(shape, torch.float32) for shape in (logits.shape, (3,), fn.shape[:1])

@@ -31,7 +31,7 @@ def mhc_merge_norm(call: Call, fn: Tensor, norm_weight: Tensor) -> Tensor:
 def mhc_merge_norm_gradients(call: Call, fn: Tensor, norm_weight: Tensor, grad_merged: Tensor) -> tuple[Tensor, Tensor]:
     check.tensor("grad_merged", grad_merged, check.FP32, fn.shape)
     _check_merge(call, fn, norm_weight)
-    grad_fn, grad_weight = (call.empty(each.shape, torch.float32).zero_() for each in (fn, norm_weight))
+    grad_fn, grad_weight = (call.zeros(each.shape, torch.float32) for each in (fn, norm_weight))
     norm_fn.launch_merge_backward(
         call, fn=fn, normw=norm_weight, out_fn_grad=grad_merged, fn_grad=grad_fn, normw_grad=grad_weight
     )

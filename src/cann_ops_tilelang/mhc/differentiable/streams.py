@@ -89,14 +89,14 @@ def collapse(call: Call, residual: Tensor, pre: Tensor) -> Tensor:
 def collapse_backward(call: Call, residual: Tensor, pre: Tensor, grad_layer_input: Tensor) -> tuple[Tensor, Tensor]:
     """Return the gradients of `collapse`."""
     check.tensor("grad_layer_input", grad_layer_input, (residual.dtype,), (*residual.shape[:-2], residual.shape[-1]))
-    grad_residual, grad_pre = call.empty(residual.shape, residual.dtype), call.empty(pre.shape, torch.float32)
+    grad_residual, grad_pre = call.zeros(residual.shape, residual.dtype), call.empty(pre.shape, torch.float32)
     if has_tokens(call, residual):
         pre_apply_mix.launch_backward(
             call,
             o_grad=by_token(grad_layer_input, 1),
             x=by_token(residual, 2),
             mix=by_token(pre, 1),
-            x_grad=by_token(grad_residual.zero_(), 2),
+            x_grad=by_token(grad_residual, 2),
             mix_grad=by_token(grad_pre, 1),
         )
     return grad_residual, grad_pre
