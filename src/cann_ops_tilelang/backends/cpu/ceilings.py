@@ -1,7 +1,6 @@
 """How much memory this process may have."""
 
 import functools
-import math
 import os
 import resource
 from collections.abc import Iterator
@@ -12,10 +11,10 @@ _MEMBERSHIPS = Path("/proc/self/cgroup")
 _GROUPS = Path("/sys/fs/cgroup")
 
 
-def address_space() -> float:
+def address_space() -> int:
     """Return the bytes that the process may map, touched or not. A program may change that at any time."""
-    limits = resource.getrlimit(resource.RLIMIT_AS)[0], resource.getrlimit(resource.RLIMIT_DATA)[0]
-    return min(math.inf if limit == resource.RLIM_INFINITY else limit for limit in limits)
+    total, data = resource.getrlimit(resource.RLIMIT_AS)[0], resource.getrlimit(resource.RLIMIT_DATA)[0]
+    return min(total % 2**64, data % 2**64)  # no limit reads as -1
 
 
 @functools.cache

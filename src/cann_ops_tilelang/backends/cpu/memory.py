@@ -94,14 +94,18 @@ def _with_slack(size: int) -> int:
 
 def _reuse(size: int) -> _Mapping | None:
     most = _with_slack(size)
-    return _take(sorted((each for each in reversed(_idle.copy()) if size <= len(each) and each.used <= most), key=len))
+    fitting = [each for each in _idle[::-1] if size <= len(each) and each.used <= most]
+    fitting.sort(key=len)
+    return _take(fitting)
 
 
 def _take(candidates: Iterable[_Mapping]) -> _Mapping | None:
     for mapping in candidates:
-        with suppress(ValueError):  # another thread took it
+        try:
             _idle.remove(mapping)
-            return mapping
+        except ValueError:  # another thread took it
+            continue
+        return mapping
     return None
 
 
@@ -118,14 +122,19 @@ def _map(size: int) -> _Mapping:
 
 
 def _keep(mapping: _Mapping) -> None:
-    limit = min(config.get_cpu_pool_limit(), ceilings.address_space() / _WITHHELD_PARTS)
+    limit = min(config.get_cpu_pool_limit(), ceilings.address_space() // _WITHHELD_PARTS)
     if len(mapping) <= limit:
         _idle.append(mapping)
+    spared = ceilings.resident() // _WITHHELD_PARTS
+    if pooled_bytes() > min(limit, spared):
+        _shrink(limit, spared)
+
+
+def _shrink(limit: int, spared: int) -> None:
     with suppress(IndexError):  # another thread emptied the pool
         while pooled_bytes() > limit:
             _idle.pop(0)
     # The newest are spared, since writing to a reclaimable page costs more, above all if it is a small one.
-    spared = ceilings.resident() // _WITHHELD_PARTS
     for each in reversed(_idle.copy()):
         spared -= len(each)
         if spared < 0 and not each.is_reclaimable and _take([each]):
