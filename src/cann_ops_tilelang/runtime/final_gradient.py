@@ -9,8 +9,9 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-_NAME = "cann_ops_tilelang::final_gradient"
-_library = torch.library.Library("cann_ops_tilelang", "FRAGMENT")
+from cann_ops_tilelang.runtime.namespace import NAMESPACE, library
+
+_NAME = f"{NAMESPACE}::final_gradient"
 
 
 def may_be_differentiated() -> bool:
@@ -53,10 +54,10 @@ def _batched(
     return torch.ops.cann_ops_tilelang.final_gradient(operator, gradient, sources), axes[1]
 
 
-_library.define(
+library.define(
     "final_gradient(str operator, Tensor gradient, Tensor[] sources) -> Tensor", tags=torch.Tag.pt2_compliant_tag
 )
-_library.impl("final_gradient", _copy, "CompositeExplicitAutograd")
-torch.library.register_fake(_NAME, _copy, lib=_library)
-torch.library.register_vmap(_NAME, _batched, lib=_library)
-torch.library.register_autograd(_NAME, FinalGradient.backward, setup_context=FinalGradient.setup_context, lib=_library)
+library.impl("final_gradient", _copy, "CompositeExplicitAutograd")
+torch.library.register_fake(_NAME, _copy, lib=library)
+torch.library.register_vmap(_NAME, _batched, lib=library)
+torch.library.register_autograd(_NAME, FinalGradient.backward, setup_context=FinalGradient.setup_context, lib=library)

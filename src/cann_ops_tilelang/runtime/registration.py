@@ -13,6 +13,7 @@ from cann_ops_tilelang.backends.cpu.replay import Replayer
 from cann_ops_tilelang.backends.extents import are_apart, extent
 from cann_ops_tilelang.runtime.call import Call, FakeCall, choose_backend
 from cann_ops_tilelang.runtime.derivatives import AutogradKernel, Gradient, hide_from_dynamo
+from cann_ops_tilelang.runtime.namespace import NAMESPACE, library
 from cann_ops_tilelang.runtime.overlap import refuse_overlap
 from cann_ops_tilelang.runtime.parameters import PAIRS, RULES, TENSORS, Rule, common_device, listed, named
 
@@ -20,10 +21,6 @@ _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 _Formula = TypeVar("_Formula", bound=Callable[..., Any])
 
-NAMESPACE = "cann_ops_tilelang"
-# `torch.library.custom_op` would add ten times as much to each call as this does.
-# PyTorch records the name of the calling file, and fails on one that is not UTF-8. Evaluated code has no file.
-library: torch.library.Library = eval("torch.library.Library(NAMESPACE, 'DEF')")
 
 _autograd_kernels: dict[Callable[..., Any], AutogradKernel] = {}
 
@@ -76,6 +73,7 @@ def operator(
                 torch.autograd.graph.increment_version(listed(written, arguments))
             return result
 
+        # `torch.library.custom_op` would add ten times as much to each call as these steps do.
         library.define(_schema(name, types, writes, signature.return_annotation), tags=torch.Tag.pt2_compliant_tag)
         registered = getattr(getattr(torch.ops, NAMESPACE), name).default
         autograd = AutogradKernel(registered, real, positions, tensors)
