@@ -80,7 +80,7 @@ def compare(work: Path, shards: int, rounds: int) -> None:
         # Apart, since a child starts with its parent's peak memory.
         subprocess.run([sys.executable, __file__, folder, "--shards", str(count), "--generate"], check=True)
     runs = {"copy": (model, "cp", "-r", "--reflink=never", model, output)}
-    for scheme in ("fp8-block", "mxfp8", "mxfp4"):
+    for scheme in ("fp8-block", "mxfp8", "mxfp4", "nvfp4"):
         measure(model, *COMMAND, "quantize", model, work / scheme, "--scheme", scheme)  # it also builds the kernels
         runs[f"quantize {scheme}"] = model, *COMMAND, "quantize", model, output, "--scheme", scheme
         runs[f"dequantize {scheme}"] = work / scheme, *COMMAND, "dequantize", work / scheme, output

@@ -6,7 +6,21 @@ import torch
 from safetensors.torch import load_file, save_file
 
 INDEX = "model.safetensors.index.json"
-SCHEMES = ["fp8-block", "mxfp8", "mxfp4"]
+SCHEMES = ["fp8-block", "mxfp8", "mxfp4", "nvfp4"]
+E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+
+
+def spread(scales, block, shape):
+    return scales.repeat_interleave(block[0], -2).repeat_interleave(block[1], -1)[..., : shape[-2], : shape[-1]]
+
+
+def unpacked(codes):
+    codes = codes.view(torch.uint8).long()
+    return E2M1[torch.stack([codes % 16, codes // 16], -1).flatten(-2)]
+
+
+def powers(scales):
+    return 2 ** (scales.view(torch.uint8).double() - 127)
 
 
 def weight(*shape, dtype=torch.bfloat16):

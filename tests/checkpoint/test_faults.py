@@ -40,7 +40,14 @@ def point(source, shard, tensor=UP):
         (lambda source: point(source, "a/../../model.safetensors"), ValueError, "points outside"),
         (lambda source: point(source, str(source / shard_name(1))), ValueError, "points outside"),
         (lambda source: point(source, shard_name(0), "lost.weight"), ValueError, "lost.weight in .* does not hold it"),
-        (lambda source: shutil.copy(source / shard_name(0), source / shard_name(1)), ValueError, "is stored twice"),
+        (
+            lambda source: shutil.copy(source / shard_name(0), source / shard_name(1)),
+            ValueError,
+            f"{UP} in .* does not hold it",
+        ),
+        (lambda source: os.mkfifo(source / "log"), ValueError, "log is a pipe"),
+        (lambda source: (source / "latest").symlink_to("."), ValueError, "latest is a loop of links"),
+        (lambda source: (source / "self").symlink_to("self"), ValueError, "self is a loop of links"),
         (lambda source: (source / "tokenizer.json").symlink_to("gone"), FileNotFoundError, "tokenizer.json"),
         (shutil.rmtree, FileNotFoundError, "there is no folder"),
     ],
@@ -59,6 +66,11 @@ def test_a_damaged_source_is_refused_before_anything_is_written(damage, error, m
         ({"scheme": "mxfp4", "block": 128}, ValueError, "block must be 32 for mxfp4"),
         ({"scheme": "fp8-block", "block": 0}, ValueError, "block must be positive"),
         ({"scheme": "fp8-block", "block": 32.0}, TypeError, "block must be an int"),
+        ({"scheme": "nvfp4", "block": 32}, ValueError, "block must be 16 for nvfp4"),
+        ({"scheme": "mxfp8", "scale_fmt": "ue8m0"}, ValueError, "scale_fmt is an option of fp8-block"),
+        ({"scheme": "fp8-block", "scale_fmt": "e8m0"}, ValueError, "scale_fmt must be"),
+        ({"scheme": "fp8-block", "expert_dtype": "fp4"}, ValueError, "expert_dtype is an option of deepseek-v4"),
+        ({"scheme": "deepseek-v4"}, ValueError, "only for DeepSeek-V4. It converts with --scheme fp8-block, or"),
         ({"scheme": "mxfp8", "skip": ["dwon"]}, ValueError, "'dwon' matches no tensor"),
         ({"scheme": "mxfp8", "skip": ["*"]}, ValueError, "no weight of a linear layer left"),
     ],
@@ -80,6 +92,18 @@ def test_a_weight_that_is_not_finite_is_located(scheme, value, tmp_path, target)
     assert not list(target.rglob("*.partial"))
 
 
+@pytest.mark.parametrize(
+    ("scheme", "dtype", "value", "stored"),
+    [("mxfp4", "fp16", 60000, 49152), ("mxfp8", "fp16", 65504, 57344), ("mxfp4", "bf16", 3.3e38, 1.5 * 2.0**127)],
+)
+def test_a_weight_is_not_rounded_out_of_its_dtype(scheme, dtype, value, stored, tmp_path, target):
+    x = torch.full((2, 32), value, dtype=torch.float16 if dtype == "fp16" else torch.bfloat16)
+    report = checkpoint.quantize(save(tmp_path / "source", {UP: x}), target, scheme)
+    assert report.errors == {UP: pytest.approx(1 - stored / float(x[0, 0]))}
+    checkpoint.dequantize(target, tmp_path / "back", dtype)
+    assert load(tmp_path / "back")[UP].unique().tolist() == [stored]
+
+
 def test_a_weight_whose_square_overflows_is_no_fault(tmp_path, target):
     x = torch.full((2, 32), 2.0**100).bfloat16()
     assert checkpoint.quantize(save(tmp_path / "source", {UP: x}), target, "mxfp8").errors == {UP: 0}
@@ -90,10 +114,8 @@ def test_a_weight_whose_square_overflows_is_no_fault(tmp_path, target):
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
-def test_a_quantized_source_is_refused_also_without_its_config(scheme, source, tmp_path, target):
+def test_a_quantized_source_is_refused_without_its_config(scheme, source, tmp_path, target):
     checkpoint.quantize(source, tmp_path / "once", scheme)
-    with pytest.raises(ValueError, match=r"once is already quantized: its config\.json has"):
-        checkpoint.quantize(tmp_path / "once", target, scheme)
     shutil.copy(source / "config.json", tmp_path / "once")
     with pytest.raises(ValueError, match=r"once is already quantized: layers\.0\.up\.weight"):
         checkpoint.quantize(tmp_path / "once", target, scheme)
@@ -130,11 +152,19 @@ def weights_of(config):
         ("mxfp8", lambda tensors, _: tensors.update({f"{UP}_scale": torch.ones(8, 128).byte()}), "contradicts"),
         ("fp8-block", lambda tensors, _: tensors.update({"b.weight": torch.ones(2, 2).int()}), "b.weight .* is I32"),
         ("fp8-block", lambda _, config: config.update(weight_block_size=[64, 64]), r"\[1, 2\], which contradicts"),
-        ("fp8-block", lambda _, config: config.update(weight_block_size=[8]), "weight_block_size in .*config.json"),
-        ("fp8-block", lambda _, config: config.update(weight_block_size=None), "a scale for each tensor or row"),
-        ("fp8-block", lambda tensors, _: tensors.update({f"{UP}_scale": torch.ones(())}), "for each tensor or row"),
+        (
+            "fp8-block",
+            lambda _, config: config.update(weight_block_size=[8]),
+            "config.json has a weight_block_size that",
+        ),
+        ("fp8-block", lambda _, config: config.update(weight_block_size=None), "one scale or one for each row"),
+        (
+            "fp8-block",
+            lambda tensors, _: tensors.update({f"{UP}_scale": torch.ones(())}),
+            f"{UP}_scale in .* is a scale",
+        ),
         ("fp8-block", lambda _, config: config.update(quant_method="gptq"), "quant_method 'gptq'"),
-        ("mxfp4", lambda _, config: weights_of(config).update(group_size=16), "'group_size': 16.* only MXFP8 and"),
+        ("mxfp4", lambda _, config: weights_of(config).update(group_size=16), "'group_size': 16.* only FP8, MXFP8"),
         ("mxfp4", lambda _, config: config.update(transform_config={"a": 1}), "transform_config"),
         ("mxfp4", lambda _, config: config.pop("config_groups"), "no config_groups"),
     ],

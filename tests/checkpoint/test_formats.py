@@ -2,36 +2,34 @@
 
 import errno
 import os
-import re
 from unittest import mock
 
 import pytest
 import torch
 
-from cann_ops_tilelang import checkpoint
+from cann_ops_tilelang import checkpoint, nn
 from cann_ops_tilelang.checkpoint import steps
 from cann_ops_tilelang.quant import reference
 
-from .models import INDEX, SCHEMES, contents, edit_json, layers, load, read_json, save, shard_name, weight
+from .models import (
+    E2M1,
+    INDEX,
+    SCHEMES,
+    contents,
+    layers,
+    load,
+    powers,
+    read_json,
+    save,
+    shard_name,
+    spread,
+    unpacked,
+    weight,
+)
 
 FP4, FP8 = torch.float4_e2m1fn_x2, torch.float8_e4m3fn
-E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
 
-def spread(scales, block, shape):
-    return scales.repeat_interleave(block[0], -2).repeat_interleave(block[1], -1)[..., : shape[-2], : shape[-1]]
-
-
-def unpacked(codes):
-    codes = codes.view(torch.uint8).long()
-    return E2M1[torch.stack([codes % 16, codes // 16], -1).flatten(-2)]
-
-
-def powers(scales):
-    return 2 ** (scales.view(torch.uint8).double() - 127)
-
-
-@pytest.mark.filterwarnings("ignore:weights have partial blocks")
 @pytest.mark.parametrize(
     ("block", "dtype"),
     [(None, torch.bfloat16), (32, torch.bfloat16), (None, torch.float32), (None, torch.float16)],
@@ -115,7 +113,7 @@ def test_a_scale_may_be_in_another_shard(source, tmp_path, target):
     shards = [{name: each for name, each in tensors.items() if ("scale" in name) == is_scale} for is_scale in (1, 0)]
     checkpoint.dequantize(save(tmp_path / "apart", shards, **config), target)
     torch.testing.assert_close(load(target), load(tmp_path / "expected"), rtol=0, atol=0)
-    assert contents(target).keys() == {"config.json", INDEX, shard_name(1)}
+    assert contents(target).keys() == {"config.json", E2M1, INDEX, shard_name(1)}
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
@@ -131,61 +129,6 @@ def test_the_index_and_the_report_describe_the_shards(scheme, source, target):
     assert calls[-1] == (shard_name(2), report.source_bytes, report.source_bytes)
 
 
-KEPT = [
-    *("model.embed_tokens", "embed", "transformer.wte", "tok_emb", "shared", "model.layers.0.engram.embed"),
-    *("lm_head", "head", "output", "score", "model.layers.61.shared_head.head", "a_row_for_each_token"),
-    *("layers.0.q_norm", "layers.0.ln_1", "layers.0.mlp.gate", "layers.0.mlp.router.layer", "layers.0.attn_hc.fn"),
-    *("layers.0.attn.compressor.wgate", "layers.0.attn.indexer.weights_proj", "block.0.layer.1.DenseReluDense.wo"),
-]
-QUANTIZED = [
-    *("layers.0.mlp.gate_proj", "layers.0.attn.wgate", "layers.0.mlp.shared_experts.w1", "layers.0.experts.7.w2"),
-    *("layer.0.attention.output.dense", "layers.0.fc1", "layers.0.as_wide_as_the_vocabulary", "projector"),
-]
-
-
-@pytest.mark.filterwarnings("ignore:transformers may not load")
-def test_only_linear_layers_are_quantized(tmp_path, target):
-    tensors = {
-        f"{name}.weight": weight(9 if "_each_" in name or "_as_" in name else 8, 32) for name in KEPT + QUANTIZED
-    }
-    others = {"layers.0.hc_attn_fn": weight(24, 32), "norm.weight": torch.ones(32), "conv.weight": weight(2, 4, 32)}
-    unlisted = {"layers.0.fc1.bias": torch.ones(8), "steps": torch.tensor(3), "none": torch.ones(0)}
-    unlisted |= {"odd": torch.ones(3, dtype=torch.bool), "wide": torch.ones(1, dtype=torch.float64)}
-    report = checkpoint.quantize(save(tmp_path / "source", tensors | others | unlisted, vocab_size=9), target, "mxfp8")
-    assert report.errors.keys() == {f"{name}.weight" for name in QUANTIZED}
-    ignored = read_json(target / "config.json")["quantization_config"]["ignore"]
-    names, patterns = ignored[: len(report.skipped)], [each[3:] for each in ignored if each.startswith("re:")]
-    assert names == report.skipped == sorted([*KEPT, "layers.0.hc_attn_fn", "norm", "conv"])
-    assert [name for name in KEPT + QUANTIZED if any(re.match(each, f"moved.{name}") for each in patterns)] == KEPT
-    kept = {name: each for name, each in (tensors | others | unlisted).items() if name not in report.errors}
-    torch.testing.assert_close({name: load(target)[name] for name in kept}, kept, rtol=0, atol=0)
-
-
-@pytest.mark.parametrize(
-    ("skip", "kept"),
-    [("layers.1", [1]), (["layers.1*.up"], [1, 10]), (["*.0.*", "2.up.weight"], [0, 2]), (["lm_head"], [])],
-)
-def test_skip_matches_whole_parts_of_a_name(skip, kept, tmp_path, target):
-    report = checkpoint.quantize(save(tmp_path / "source", layers(11, (8, 32))), target, "mxfp8", skip=skip)
-    assert [layer for layer in range(11) if f"layers.{layer}.up" in report.skipped] == kept
-    assert len(report.errors) == 11 - len(kept)
-
-
-def test_what_a_loader_cannot_take_is_pointed_out(tmp_path):
-    tensors = {"a.weight": weight(128, 128), "b.weight": weight(128, 80), "mlp.experts.down_proj": weight(2, 8, 32)}
-    source = save(tmp_path / "source", tensors)
-    stacked = pytest.warns(UserWarning, match="experts that are stacked .* mlp.experts.down_proj")
-    with stacked, pytest.warns(UserWarning, match=r"partial blocks of 128 x 128.* b.weight \[128, 80\]") as caught:
-        checkpoint.quantize(source, tmp_path / "fp8", "fp8-block")
-    assert caught[0].filename == __file__
-    experts = pytest.warns(UserWarning, match="expects all routed experts .* mlp.experts.down_proj")
-    with experts, pytest.warns(UserWarning, match="no multiple of 32 .* b.weight"):
-        report = checkpoint.quantize(source, tmp_path / "mx", "mxfp4", skip="experts")
-    assert report.skipped == ["b", "lm_head", "mlp.experts"]
-    with pytest.warns(UserWarning, match=r"with dtype=torch.bfloat16: a.weight"):
-        checkpoint.quantize(save(tmp_path / "wide", {"a.weight": torch.ones(8, 32)}), tmp_path / "wide mx", "mxfp8")
-
-
 def test_the_mx_rules_lose_less_than_the_ocp_rule(tmp_path):
     x = torch.randn(256, 256).bfloat16()
     source = save(tmp_path / "source", {"up.weight": x})
@@ -193,44 +136,6 @@ def test_the_mx_rules_lose_less_than_the_ocp_rule(tmp_path):
         ocp = reference.dynamic_mx_dequant(*reference.dynamic_mx_quant(x, dst_type=element), src_type=element)
         (error,) = checkpoint.quantize(source, tmp_path / scheme, scheme).errors.values()
         assert error < (ocp - x).float().norm() / x.float().norm()
-
-
-def test_other_files_are_copied_but_other_weights_are_not(source, target, tmp_path):
-    copied = ["tokenizer.json", ".gitattributes", "training_args.bin", "inference/model.py"]
-    left = ["pytorch_model.bin", "original/params.json", "model-old.safetensors", ".git/HEAD", "optimizer.pt"]
-    for name in [*copied, *left, "checkpoint-500/model.safetensors", "checkpoint-500/config.json"]:
-        (source / name).parent.mkdir(exist_ok=True)
-        (source / name).write_text(name)
-    before = contents(source)
-    named = "checkpoint-500/, model-old.safetensors, optimizer.pt, original/, pytorch_model.bin"
-    with pytest.warns(UserWarning, match=f"left out: {named}$"):
-        checkpoint.quantize(source, target, "mxfp8")
-    assert contents(target).keys() == {*copied, "inference", "config.json", INDEX, *map(shard_name, range(3))}
-    assert all((target / name).read_text() == name for name in copied)
-    assert contents(source) == before
-
-
-def test_a_model_of_the_hub_is_read_through_its_links(source, target, tmp_path, monkeypatch):
-    snapshot = tmp_path / "snapshot"
-    snapshot.mkdir()
-    for path in source.iterdir():
-        (snapshot / path.name).symlink_to(path)
-    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, **_: {"owner/model": snapshot}[name])
-    checkpoint.quantize("owner/model", target, "mxfp8")
-    checkpoint.quantize(source, tmp_path / "expected", "mxfp8")
-    assert contents(target) == contents(tmp_path / "expected")
-    with pytest.raises(OSError, match="no folder owner/other, and no such model"):
-        checkpoint.quantize("owner/other", tmp_path / "other", "mxfp8")
-
-
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_json_as_windows_saves_it(encoding, source, target, tmp_path):
-    checkpoint.quantize(source, tmp_path / "expected", "mxfp8")
-    edit_json(source / INDEX, lambda index: index["weight_map"].update({"layers.0.up.weight": f"./{shard_name(0)}"}))
-    for path in source.glob("*.json"):
-        path.write_text(path.read_text() + "\r\n", encoding)
-    checkpoint.quantize(source, target, "mxfp8")
-    assert contents(target) == contents(tmp_path / "expected")
 
 
 @pytest.mark.parametrize(("padding", "is_direct"), [(0, True), (0, False), (1, True)])
@@ -249,3 +154,84 @@ def test_large_pieces_of_any_alignment_on_any_file_system(padding, is_direct, tm
         monkeypatch.setattr(os, "preadv", mock.Mock(side_effect=OSError(errno.EINVAL, "Invalid argument")))
     checkpoint.quantize(source, target, "mxfp8")
     assert contents(target) == contents(tmp_path / "expected")
+
+
+def test_scales_that_are_powers_of_two(tmp_path, target, assert_same):
+    x = weight(256, 128)
+    checkpoint.quantize(save(tmp_path / "source", {"up.weight": x}), target, "fp8-block", scale_fmt="ue8m0")
+    scales = (x.float().abs().view(2, -1).amax(1, keepdim=True) / 448).log2().ceil().exp2()
+    codes = (x.float() / spread(scales, (128, 128), x.shape)).to(FP8)
+    assert_same([load(target)["up.weight"], load(target)["up.weight_scale_inv"]], [codes, scales])
+    assert read_json(target / "config.json")["quantization_config"]["scale_fmt"] == "ue8m0"
+
+
+V4_DENSE, V4_EXPERT = "layers.0.attn.wo_b", "layers.0.ffn.experts.0.w1"
+
+
+@pytest.mark.parametrize(
+    ("scheme", "option", "experts", "scale", "types"),
+    [
+        ("deepseek-v4", None, "fp4", "scale", [FP8, torch.float8_e8m0fnu, torch.int8, torch.float8_e8m0fnu]),
+        ("deepseek-v4", "fp8", "fp8", "scale", [FP8, torch.float32, FP8, torch.float32]),
+        ("fp8-block", None, "fp8", "weight_scale_inv", [FP8, torch.float32, FP8, torch.float32]),
+    ],
+)
+def test_deepseek_v4_is_written(scheme, option, experts, scale, types, tmp_path, target):
+    tensors = {f"{name}.weight": weight(128, 256) for name in (V4_DENSE, V4_EXPERT, "mtp.0.e_proj")}
+    source = save(tmp_path / "source", tensors, model_type="deepseek_v41", expert_dtype="fp4", num_hidden_layers=1)
+    report = checkpoint.quantize(source, target, scheme, expert_dtype=option)
+    stored, config = load(target), read_json(target / "config.json")
+    assert [stored[f"{name}.{leaf}"].dtype for name in (V4_DENSE, V4_EXPERT) for leaf in ("weight", scale)] == types
+    assert stored[f"{V4_EXPERT}.{scale}"].shape == ((128, 8) if experts == "fp4" else (1, 2))
+    assert config["expert_dtype"] == config["quantization_config"]["expert_dtype"] == experts
+    assert report.skipped == ["lm_head", "model.layers.1.e_proj", "mtp.0.e_proj"]
+    checkpoint.dequantize(target, tmp_path / "back")
+    for name, error in report.errors.items():
+        x = tensors[name].double()
+        assert (load(tmp_path / "back")[name] - x).norm() / x.norm() == pytest.approx(error, 1e-4)
+        assert error < (0.14 if "experts" in name and experts == "fp4" else 0.03)
+
+
+@pytest.mark.parametrize(("first", "second"), [("fp8-block", "mxfp4"), ("mxfp4", "fp8-block"), ("mxfp8", "mxfp8")])
+def test_a_quantized_source_gives_the_bytes_of_its_dequantized_copy(first, second, tmp_path, target):
+    checkpoint.quantize(save(tmp_path / "source", layers(2, (384, 256))), tmp_path / "first", first)
+    checkpoint.dequantize(tmp_path / "first", tmp_path / "plain")
+    checkpoint.quantize(tmp_path / "plain", tmp_path / "expected", second, skip="layers.0")
+    report = checkpoint.quantize(tmp_path / "first", target, second, skip="layers.0")
+    assert contents(target) == contents(tmp_path / "expected")
+    assert report.converted == 1
+
+
+def test_nvfp4_has_nearly_the_best_scales_and_fused_layers_share_that_of_the_tensor(tmp_path, target):
+    sizes = {"q_proj": 1, "k_proj": 8, "o_proj": 1}
+    tensors = {
+        f"layers.0.{name}.weight": torch.randn(100, 128).clamp(-3, 3).bfloat16() * size for name, size in sizes.items()
+    }
+    checkpoint.quantize(save(tmp_path / "source", [{name: x} for name, x in tensors.items()]), target, "nvfp4")
+    checkpoint.dequantize(target, tmp_path / "back")
+    stored, every_scale = load(target), torch.arange(1, 127, dtype=torch.uint8).view(FP8).float()
+    assert [stored[f"{name}_global_scale"].tolist() for name in tensors] == [[64], [64], [512]]
+    for name, x in tensors.items():
+        scales = stored[f"{name}_scale"].float() / stored[f"{name}_global_scale"]
+        values = unpacked(stored[f"{name}_packed"]) * spread(scales, (1, 16), x.shape)
+        assert torch.equal(load(tmp_path / "back")[name].float(), values)
+        assert torch.equal(nn.fake_quantize(x, "nvfp4").float(), values)
+        grids = every_scale[:, None] * E2M1[:8] / stored[f"{name}_global_scale"]
+        least = (x.abs().view(-1, 16, 1, 1) - grids).square().amin(-1).sum(1).amin(-1).sum()
+        assert (values - x).square().sum() <= 1.03 * least
+
+
+def test_the_mixed_recipe_spends_its_bits_on_the_sensitive_layers(tmp_path, target):
+    shapes = {"attn.q_proj": 32, "attn.v_proj": 32, "attn.o_proj": 32, "mlp.up_proj": 256, "mlp.down_proj": 128}
+    tensors = {
+        f"layers.{layer}.{name}.weight": weight(rows, 128) for layer in range(20) for name, rows in shapes.items()
+    }
+    report = checkpoint.quantize(save(tmp_path / "source", tensors), target, "nvfp4-mixed")
+    stored = load(target)
+    in_fp8 = {name: [layer for layer in range(20) if f"layers.{layer}.{name}.weight" in stored] for name in shapes}
+    assert in_fp8["attn.q_proj"] == in_fp8["attn.v_proj"] == list(range(20))
+    assert (in_fp8["mlp.up_proj"], in_fp8["mlp.down_proj"]) == ([0, 19], [0, 1, 2, 18, 19])
+    assert 5.45 < report.bits == 8 * report.target_bytes / sum(x.numel() for x in tensors.values()) <= 5.5
+    assert all((error < 0.03) == (name in stored) for name, error in report.errors.items())
+    targets = read_json(target / "config.json")["quantization_config"]["config_groups"]["group_1"]["targets"]
+    assert "layers.7.attn.qkv_proj" in targets  # or vLLM would take it for any Linear

@@ -1,15 +1,13 @@
 """Our checkpoints in transformers, and those of compressed-tensors in ours."""
 
-import math
-from pydoc_data.topics import topics
+from pathlib import Path
 
 import pytest
 import torch
 
 from cann_ops_tilelang import checkpoint
-from cann_ops_tilelang.checkpoint import steps
 
-from .models import SCHEMES, load
+from .models import SCHEMES, load, save
 
 transformers = pytest.importorskip("transformers", minversion="5.8.1")
 pytest.importorskip("accelerate")
@@ -38,7 +36,7 @@ def loss(folder, ids):
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_transformers_loads_each_scheme_to_the_values_that_we_dequantize(scheme, tmp_path, target):
     small_llama().save_pretrained(tmp_path / "source", max_shard_size="50KB")
-    checkpoint.quantize(tmp_path / "source", target, scheme, block=32, skip="layers.0.*.o_proj")
+    checkpoint.quantize(tmp_path / "source", target, scheme, skip="layers.0.*.o_proj")
     checkpoint.dequantize(target, tmp_path / "back")
     ids = torch.randint(99, (1, 30))
     plain, quantized, back = (loss(folder, ids) for folder in (tmp_path / "source", target, tmp_path / "back"))
@@ -65,7 +63,7 @@ def bert():
 @pytest.mark.parametrize(
     ("build", "scheme", "skip"),
     [
-        *((llava, scheme, "vision_tower") for scheme in SCHEMES),
+        *((llava, scheme, ()) for scheme in SCHEMES),
         *((bert, scheme, ()) for scheme in SCHEMES),
         *((mixtral, "fp8-block", ()), (mixtral, "fp8-block", "experts"), (mixtral, "mxfp4", ())),
     ],
@@ -74,13 +72,14 @@ def bert():
 def test_models_whose_modules_are_renamed_tied_or_joined_as_they_load(build, scheme, skip, tmp_path, target):
     model, ids = build().bfloat16(), torch.randint(98, (1, 9))
     model.save_pretrained(tmp_path / "source")
-    checkpoint.quantize(tmp_path / "source", target, scheme, block=32, skip=skip)
+    report = checkpoint.quantize(tmp_path / "source", target, scheme, skip=skip)
+    assert not [name for name in report.errors if "vision" in name or "projector" in name]
     checkpoint.dequantize(target, tmp_path / "back")
     quantized, back = (loaded(folder, type(model))(ids).logits for folder in (target, tmp_path / "back"))
     torch.testing.assert_close(quantized, back)
 
 
-@pytest.mark.parametrize("preset", ["MXFP8A16", "MXFP4A16", "MXFP4"])
+@pytest.mark.parametrize("preset", ["MXFP8A16", "MXFP4A16", "MXFP4", "FP8", "FP8_DYNAMIC", "FP8_BLOCK", "NVFP4"])
 def test_we_read_what_compressed_tensors_wrote_to_its_own_values(preset, tmp_path, target):
     from compressed_tensors import quantization
     from compressed_tensors.compressors import ModelCompressor
@@ -90,8 +89,11 @@ def test_we_read_what_compressed_tensors_wrote_to_its_own_values(preset, tmp_pat
     quantization.apply_quantization_config(model, config)
     layers = {name: module for name, module in model.named_modules() if hasattr(module, "quantization_scheme")}
     for layer in layers.values():
-        extremes = layer.weight.unflatten(1, (-1, 32)).aminmax(dim=-1)
-        layer.weight_scale.copy_(quantization.utils.calculate_qparams(*extremes, layer.quantization_scheme.weights)[0])
+        extremes = layer.weight.view(*layer.weight_scale.shape, -1).aminmax(dim=-1)  # a block is all of such a weight
+        if (second := getattr(layer, "weight_global_scale", None)) is not None:
+            second.copy_(quantization.utils.generate_gparam(*layer.weight.aminmax()))
+        scales, _ = quantization.utils.calculate_qparams(*extremes, layer.quantization_scheme.weights, second)
+        layer.weight_scale.copy_(scales)
     compressor = ModelCompressor.from_pretrained_model(model)
     compressor.compress_model(model)
     model.save_pretrained(source)
@@ -99,24 +101,33 @@ def test_we_read_what_compressed_tensors_wrote_to_its_own_values(preset, tmp_pat
     compressor.decompress_model(model)
 
     assert checkpoint.dequantize(source, target).converted == len(layers) == 14
+    assert not [name for name in load(target) if not name.endswith(".weight")]
     for name, layer in layers.items():
         assert torch.equal(load(target)[f"{name}.weight"], layer.weight)
     assert not hasattr(loaded(target).config, "quantization_config")
 
 
+@pytest.mark.level(1)
+def test_we_read_gpt_oss_as_transformers_does(tmp_path, target):
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    blocks, scales = torch.randint(256, (2, 64, 3, 16)).byte(), torch.randint(118, 130, (2, 64, 3)).byte()
+    tensors = {"experts.down_proj_blocks": blocks, "experts.down_proj_scales": scales}
+    checkpoint.dequantize(save(tmp_path / "source", tensors, quantization_config={"quant_method": "mxfp4"}), target)
+    assert torch.equal(load(target)["experts.down_proj"], convert_moe_packed_tensors(blocks, scales))
+
+
 @pytest.mark.sweep
-def test_the_perplexity_of_a_real_model(tmp_path, capsys, monkeypatch):
-    """SmolLM2-135M-Instruct, by Hugging Face, on the first 8 x 512 tokens of the help that comes with Python."""
-    monkeypatch.setattr(steps, "PIECE_BYTES", 1 << 20)
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    for scheme in SCHEMES:
-        checkpoint.quantize(name, tmp_path / scheme, scheme, block=32)
-        checkpoint.dequantize(tmp_path / scheme, tmp_path / f"{scheme} back")
-    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "mxfp4")
-    ids = tokenizer("".join(topics.values())[:30000], return_tensors="pt").input_ids[0, :4096].view(8, 512)
-    losses = {"bf16": loss(name, ids)} | {scheme: loss(tmp_path / scheme, ids) for scheme in SCHEMES}
+def test_the_perplexity_of_a_real_model(python, capsys):
+    """The benchmark fails if nvfp4 does not lose clearly less than torchao's."""
+    pytest.importorskip("torchao")
+    result = python(Path(__file__).parents[2] / "benchmarks" / "checkpoint_quality.py")
     with capsys.disabled():
-        print("\nPerplexity:", {key: round(math.exp(value), 3) for key, value in losses.items()})
-    for scheme in SCHEMES:
-        assert loss(tmp_path / f"{scheme} back", ids) == losses[scheme]
-        assert losses[scheme] < losses["bf16"] + (0.5 if scheme == "mxfp4" else 0.03)
+        print(f"\n{result.stdout}")
+    assert result.returncode == 0, result.stderr
+    rises = {
+        line.split()[0]: [float(word[:-1]) for word in line.split() if word[-1] == "%"]
+        for line in result.stdout.splitlines()
+    }
+    for scheme, limit in {"fp8-block": 3, "mxfp8": 3, "nvfp4-mixed": 8, "mxfp4": 50}.items():
+        assert max(rises[scheme]) <= limit

@@ -1,5 +1,7 @@
 """Runs that are interrupted, that share the work, and that start from the command line."""
 
+import contextlib
+import itertools
 import os
 import re
 import shutil
@@ -14,7 +16,7 @@ from typer.testing import CliRunner
 from cann_ops_tilelang import checkpoint
 from cann_ops_tilelang.cli import app
 
-from .models import contents, layers, load, save, shard_name
+from .models import contents, edit_json, layers, load, save, shard_name
 
 TORCHRUN = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"
 
@@ -74,6 +76,42 @@ def test_the_config_comes_last(source, target, monkeypatch):
             checkpoint.quantize(source, target, "mxfp8")
     assert set(os.listdir(target)) == {*os.listdir(source), ".unfinished"} - {"config.json"}
     assert_resumes(source, target, [])
+
+
+class Killed(BaseException):
+    pass
+
+
+def test_a_kill_before_any_change_to_the_folder_resumes(tmp_path, monkeypatch):
+    """As after SIGKILL, no later change goes through either."""
+    source = save(tmp_path / "source", layers(2, (8, 32)))
+    (source / "tokenizer.json").write_text("{}")
+    checkpoint.quantize(source, tmp_path / "expected", "mxfp8")
+
+    def mortal(change, budget):
+        return lambda *arguments, **options: change(*arguments, **options) if next(budget, False) else throw()
+
+    def throw():
+        raise Killed
+
+    for allowed in itertools.count():
+        target, budget = tmp_path / str(allowed), itertools.repeat(True, allowed)
+        with monkeypatch.context() as patch, contextlib.suppress(Killed):
+            for owner, name in ((os, "rmdir"), (os, "unlink"), (Path, "unlink"), (Path, "replace"), (Path, "mkdir")):
+                patch.setattr(owner, name, mortal(getattr(owner, name), budget))
+            checkpoint.quantize(source, target, "mxfp8")
+            break
+        checkpoint.quantize(source, target, "mxfp8")
+        assert contents(target) == contents(tmp_path / "expected"), allowed
+    assert allowed > 20
+
+
+def test_an_unfinished_job_drops_the_files_that_now_stay_behind(source, target):
+    (source / ".env").write_text("secret")
+    interrupt(source, target)
+    edit_json(target / ".unfinished" / "job.json", lambda job: job["files"].append(".env"))
+    shutil.copy(source / ".env", target)
+    assert_resumes(source, target, [1, 2])
 
 
 def test_a_shard_whose_source_has_changed_is_written_again(source, target):
@@ -161,13 +199,13 @@ def run(*arguments):
 
 
 def test_the_commands(source, target, tmp_path):
-    result = run("quantize", source, target, "--scheme", "fp8-block", "--block", 96, "--skip", "0", "--skip", "1")
+    result = run("quantize", source, target, "--scheme", "fp8-block", "--block", 32, "--skip", "0", "--skip", "1")
     assert result.exit_code == 0
-    assert "warning: weights have partial blocks of 96 x 96" in result.stderr
     assert shard_name(2) in result.stderr
-    first, sizes, _, error = result.stdout.splitlines()
+    first, sizes, bits, _, block, _, _, error = result.stdout.splitlines()
     assert first == f"{target}: 1 weights converted, and 6 modules skipped"
-    assert sizes.startswith("196.7 kB -> 163.9 kB in ")
+    assert sizes.startswith("196.7 kB -> 164.1 kB in ")
+    assert (bits, block) == ("A quantized weight takes 8.03 bits.", "note: the blocks are 32 x 32")
     assert re.fullmatch(r" +2\.\d\d%  layers\.2\.up\.weight", error)
 
     assert run("dequantize", target, tmp_path / "back", "--dtype", "fp32").exit_code == 0
@@ -177,3 +215,12 @@ def test_the_commands(source, target, tmp_path):
     (target / shard_name(1)).unlink()
     result = run("dequantize", target, tmp_path / "back")
     assert (result.exit_code, result.stderr) == (2, f"error: the shard {target / shard_name(1)} is missing\n")
+
+
+@pytest.mark.parametrize(
+    ("name", "charset", "shown"), [("run:100:[b]", "utf-8", "run:100:[b]"), ("出", "latin-1", r"\u51fa")]
+)
+def test_names_are_printed_as_they_are(name, charset, shown, source, tmp_path):
+    result = CliRunner(charset).invoke(app, ["quantize", str(source), str(tmp_path / name), "--scheme", "mxfp8"])
+    assert result.exit_code == 0
+    assert result.stdout.startswith(f"{tmp_path}/{shown}: 3 weights")

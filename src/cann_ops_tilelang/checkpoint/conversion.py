@@ -15,7 +15,7 @@ import torch
 from cann_ops_tilelang import config
 from cann_ops_tilelang.checkpoint.plan import Plan
 from cann_ops_tilelang.checkpoint.ranks import Ranks
-from cann_ops_tilelang.checkpoint.steps import Copy
+from cann_ops_tilelang.checkpoint.steps import Decode, Encode, Maxima, Step, largest_magnitude, runs_of_rows
 from cann_ops_tilelang.checkpoint.target import Target
 
 Progress = Callable[[str, int, int], None]
@@ -39,6 +39,10 @@ class Report:
     """The modules that the config lists as not quantized."""
     errors: dict[str, float]
     """For each weight that was quantized, `‖dequantized − weight‖ / ‖weight‖`, the largest first."""
+    bits: float | None
+    """What a weight that was quantized takes on average, with its scales."""
+    notes: list[str]
+    """What the converter decided: the block, and which linear layers stay and why."""
 
 
 def convert(make_plan: Callable[[], Plan], folder: Path, progress: Progress | None, together: bool) -> Report:
@@ -50,10 +54,13 @@ def convert(make_plan: Callable[[], Plan], folder: Path, progress: Progress | No
 
     def begin() -> list[str]:
         pending = claim.enter_context(target.claimed())
-        left_out = sorted({"".join(name.partition("/")[:2]) for name in plan.source.other_weights})
-        notes = [f"other copies of the weights are left out: {', '.join(left_out)}"] if left_out else []
-        for message in (*plan.warnings, *notes):
-            warnings.warn(message, stacklevel=6)  # the public function's caller
+        copies = sorted({"".join(name.partition("/")[:2]) for name in plan.source.other_weights})
+        links = plan.source.files.outside
+        for kind, left_out in (("other copies of the weights", copies), ("links out of the folder", links)):
+            if left_out:
+                warnings.warn(
+                    f"{kind} are left out: {', '.join(left_out)}", stacklevel=6
+                )  # the public function's caller
         return pending
 
     def work() -> None:
@@ -69,27 +76,39 @@ def convert(make_plan: Callable[[], Plan], folder: Path, progress: Progress | No
         pending = ranks.first(begin)
         ranks.gather(work)
         errors = ranks.first(finish)
+    source_bytes, hidden = sum(tensor.nbytes for tensor in plan.source.tensors.values()), plan.source.files.hidden
+    finished = (step for shard in plan.shards.keys() - pending for step in plan.shards[shard])
+    resumed = {tensor.name: tensor.nbytes for step in finished for tensor in step.tensor.inputs}
     return Report(
-        source_bytes=sum(tensor.nbytes for tensor in plan.source.tensors.values()),
+        source_bytes=source_bytes,
         target_bytes=plan.target_bytes,
-        read_bytes=sum(tensor.nbytes for shard in pending for step in plan.shards[shard] for tensor in step.inputs),
+        read_bytes=source_bytes - sum(resumed.values()),
         seconds=time.perf_counter() - start,
-        converted=sum(not isinstance(step, Copy) for step in plan.steps.values()),
+        converted=sum(isinstance(step, Decode if plan.is_dequantizing else Encode) for step in plan.steps),
         skipped=plan.skipped,
         errors=dict(sorted(errors.items(), key=lambda item: -item[1])),
+        bits=_bits([step for step in plan.steps if isinstance(step, Encode)]),
+        notes=plan.notes + ([f"hidden files are left out: {', '.join(hidden)}"] if hidden else []),
     )
+
+
+def _bits(steps: list[Encode]) -> float | None:
+    count = sum(math.prod(step.tensor.shape) for step in steps)
+    return 8 * sum(entry.nbytes for step in steps for entry in step.outputs) / count if count else None
 
 
 def _write_shards(plan: Plan, target: Target, pending: list[str], ranks: Ranks, progress: Progress | None) -> None:
     shards = ranks.share({shard: plan.work(shard) for shard in pending})
     done, total = 0, sum(map(plan.work, shards))
+    maxima: Maxima = {}
     for shard in shards:
         if ranks.has_failure():
             return
         squares: dict[str, list[tuple[float, float]]] = defaultdict(list)
         pieces = [(step, piece) for step in plan.shards[shard] for piece in step.pieces()]
         with target.writing(shard) as writer, _workers() as workers:
-            futures = [(step.tensor.name, workers.submit(step.run, piece, writer)) for step, piece in pieces]
+            _measure(plan.shards[shard], workers, maxima)
+            futures = [(step.tensor.name, workers.submit(step.run, piece, writer, maxima)) for step, piece in pieces]
             for name, future in futures:
                 nbytes, sums = future.result()
                 if sums is not None:
@@ -98,6 +117,16 @@ def _write_shards(plan: Plan, target: Target, pending: list[str], ranks: Ranks, 
                 if progress is not None:
                     progress(shard, done, total)
         target.acknowledge(shard, {name: _relative_error(sums) for name, sums in squares.items()})
+
+
+def _measure(steps: list[Step], workers: ThreadPoolExecutor, maxima: Maxima) -> None:
+    """Read once beforehand the weights that have a scale for the whole tensor."""
+    weights = {peer.name: peer for step in steps for peer in step.peers if peer.name not in maxima}
+    futures = {
+        name: [workers.submit(largest_magnitude, weight, piece) for piece in runs_of_rows(weight)]
+        for name, weight in weights.items()
+    }
+    maxima.update({name: max(future.result() for future in own) for name, own in futures.items()})
 
 
 @contextmanager

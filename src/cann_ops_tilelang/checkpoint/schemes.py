@@ -1,121 +1,83 @@
-"""The stored forms of a quantized weight."""
+"""What the user asks for, and the encodings that it stands for."""
 
-import re
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-from torch import Tensor
+from cann_ops_tilelang.checkpoint.encodings import Encoding, Fp8Block, Fp8Rows, Mx, Nvfp4
+from cann_ops_tilelang.runtime import check
 
-from cann_ops_tilelang import quant
-from cann_ops_tilelang.quant.cast_back import OUTPUT_DTYPES
-
-MX_BLOCK = 32
-_OUTPUT_NAMES = {dtype: name for name, dtype in OUTPUT_DTYPES.items()}
-
-
-@dataclass(frozen=True)
-class Fp8Block:
-    """DeepSeek's: e4m3 codes, and a scale for each block."""
-
-    block: tuple[int, int]
-
-    per_byte = 1
-    code_dtype, scale_dtype = "F8_E4M3", "F32"
-    code_suffix, scale_suffix = "", "_scale_inv"
-
-    def encode(self, weight: Tensor) -> tuple[Tensor, Tensor]:
-        return quant.per_block_cast(weight, "e4m3", self.block)
-
-    def decode(self, codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
-        """The scales are floats or E8M0 bytes. The cast's own bytes would not do, since there 0 means zero."""
-        scales = scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales
-        return quant.cast_back((codes, scales.float()), _OUTPUT_NAMES[dtype], self.block)
-
-    def config(self, skipped: list[str], endings: list[str]) -> dict[str, Any]:
-        """transformers renames the modules of this list itself."""
-        return {
-            "quant_method": "fp8",
-            "fmt": "e4m3",
-            "activation_scheme": "dynamic",
-            "weight_block_size": list(self.block),
-            "modules_to_not_convert": skipped,
-        }
+FP8_SCHEMES = ("fp8-block", "deepseek-v4")
+SCHEMES = ("fp8-block", "mxfp8", "mxfp4", "nvfp4", "nvfp4-mixed", "deepseek-v4")
+BLOCKS = (128, 64, 32)
+"""The sides that the default block may have. The kernels of GPUs take no smaller one."""
 
 
 @dataclass(frozen=True)
-class Mx:
-    """That of compressed-tensors: codes of 8 or 4 bits, and an E8M0 byte for each 32 of a row."""
-
-    bits: int
-
-    block = 1, MX_BLOCK
-    scale_dtype, scale_suffix = "U8", "_scale"
-
-    @property
-    def per_byte(self) -> int:
-        return 8 // self.bits
+class Scheme:
+    name: str
+    block: int | None = None
+    """Of the FP8 schemes. With `None` it is still to be chosen."""
+    scale_fmt: str = "float"
+    expert_dtype: str = "fp8"
 
     @property
-    def code_dtype(self) -> str:
-        return "F8_E4M3" if self.bits == 8 else "U8"
+    def is_fp8(self) -> bool:
+        """Whether loaders know it as `quant_method: fp8`. The others are those of compressed-tensors."""
+        return self.name in FP8_SCHEMES
 
     @property
-    def code_suffix(self) -> str:
-        return "" if self.bits == 8 else "_packed"
+    def dense(self) -> Encoding:
+        side = self.block or BLOCKS[0]
+        if self.is_fp8:
+            scale_dtype = "F8_E8M0" if self.expert_dtype == "fp4" else "F32"
+            return Fp8Block((side, side), self.scale_fmt == "ue8m0", self.name == "deepseek-v4", scale_dtype)
+        return Nvfp4() if self.name.startswith("nvfp4") else Mx(8 if self.name == "mxfp8" else 4)
 
-    def encode(self, weight: Tensor) -> tuple[Tensor, Tensor]:
-        """Both rules lose less than OCP's, under which a block's largest values may saturate by a quarter."""
-        if self.bits == 8:
-            codes, pairs = quant.dynamic_mx_quant(weight, dst_type=self._element, scale_alg=1)
-        else:
-            codes, pairs = quant.dynamic_mx_quant(weight, dst_type=self._element, scale_alg=2, dst_type_max=7.0)
-        return codes, pairs.flatten(1)[:, : -(-weight.shape[1] // MX_BLOCK)]
+    def experts(self, are_merged: bool) -> Encoding:
+        """Return the encoding of routed experts.
 
-    def decode(self, codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
-        if scales.shape[1] % 2:
-            scales = torch.nn.functional.pad(scales, (0, 1))
-        return quant.dynamic_mx_dequant(codes, scales.unflatten(1, (-1, 2)), src_type=self._element, out_dtype=dtype)
+        Where transformers merges them into one tensor, it takes MXFP8's exponents for factors and drops NVFP4's scale
+        for the tensor. They then get the encoding of the same width that it does read.
+        """
+        if self.expert_dtype == "fp4":
+            return Mx(4, is_v4=True)
+        if self.is_fp8 or not are_merged:
+            return self.dense
+        return FP8_EXPERTS if self.dense.bits == 8 else Mx(4)
 
-    def config(self, skipped: list[str], endings: list[str]) -> dict[str, Any]:
-        """Only the weights are quantized, which runs on any hardware."""
-        name = "mxfp8-quantized" if self.bits == 8 else "mxfp4-pack-quantized"
-        weights = {"num_bits": self.bits, **MX_WEIGHTS, "dynamic": False, "scale_dtype": "torch.uint8"}
-        return {
-            "quant_method": "compressed-tensors",
-            "format": name,
-            "quantization_status": "compressed",
-            "config_groups": {"group_0": {"targets": ["Linear"], "format": name, "weights": weights}},
-            "ignore": [*skipped, *(rf"re:(.*\.)?{re.escape(ending)}$" for ending in endings)],
-        }
-
-    @property
-    def _element(self) -> torch.dtype:
-        return torch.float8_e4m3fn if self.bits == 8 else torch.float4_e2m1fn_x2
+    def options(self) -> dict[str, Any]:
+        """Identify it in the job of an unfinished conversion, whose wording is a stored format."""
+        side = self.block or BLOCKS[0]
+        if self.name == "fp8-block" and self.scale_fmt == "float":
+            return {"scheme": f"Fp8Block(block=({side}, {side}))"}
+        if self.name.startswith("mx"):
+            return {"scheme": f"Mx(bits={self.dense.bits})"}
+        return {"scheme": self.name, "block": side, "scale_fmt": self.scale_fmt, "expert_dtype": self.expert_dtype}
 
 
-Scheme = Fp8Block | Mx
-
-MX_WEIGHTS = {"type": "float", "strategy": "group", "group_size": MX_BLOCK, "symmetric": True}
-"""How a config of compressed-tensors describes MX weights, beside their bits."""
+FP8_EXPERTS = Fp8Rows(has_fp8_inputs=True)
+"""vLLM's kernels for experts in FP8 take their inputs in it too."""
 
 
-def scheme_named(name: str, block: int | None) -> Scheme:
+def scheme_named(name: str, block: int | None, scale_fmt: str | None, expert_dtype: str | None) -> Scheme:
     """Check the user's choice."""
-    if name not in ("fp8-block", "mxfp8", "mxfp4"):
-        raise ValueError(f"scheme must be 'fp8-block', 'mxfp8' or 'mxfp4', got {name!r}")
+    check.one_of("scheme", name, SCHEMES)
     if block is not None and type(block) is not int:
         raise TypeError(f"block must be an int, got {block!r}")
-    if name != "fp8-block":
-        if block not in (None, MX_BLOCK):
-            raise ValueError(f"block must be {MX_BLOCK} for {name}, got {block}")
-        return Mx(8 if name == "mxfp8" else 4)
+    if expert_dtype is not None and name != "deepseek-v4":
+        raise ValueError(f"expert_dtype is an option of deepseek-v4, and not of {name}")
+    if name not in FP8_SCHEMES:
+        if scale_fmt is not None:
+            raise ValueError(f"scale_fmt is an option of fp8-block, and not of {name}")
+        if block not in (None, width := Scheme(name).dense.block[1]):
+            raise ValueError(f"block must be {width} for {name}, got {block}")
+        return Scheme(name)
     if block is not None and not 0 < block < 2**31:
         raise ValueError(f"block must be positive and below 2**31, got {block}")
-    return Fp8Block((block or 128, block or 128))
-
-
-def scale_shape(scheme: Scheme, shape: tuple[int, ...]) -> tuple[int, ...]:
-    """Return the grid of a matrix or a stack of them. Blocks at the edges may be partial."""
-    *stack, rows, columns = shape
-    return *stack, -(-rows // scheme.block[0]), -(-columns // scheme.block[1])
+    is_v4 = name == "deepseek-v4"
+    scale_fmts, expert_dtypes = (("ue8m0",), ("fp4", "fp8")) if is_v4 else (("float", "ue8m0"), ("fp8",))
+    scale_fmt = scale_fmts[0] if scale_fmt is None else scale_fmt
+    expert_dtype = expert_dtypes[0] if expert_dtype is None else expert_dtype
+    check.one_of("scale_fmt", scale_fmt, scale_fmts)
+    check.one_of("expert_dtype", expert_dtype, expert_dtypes)
+    return Scheme(name, block, scale_fmt, expert_dtype)

@@ -19,7 +19,7 @@ from torch import Tensor
 from cann_ops_tilelang.backends import cpu
 
 FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
-DTYPES = FLOATS | {"F8_E4M3": torch.float8_e4m3fn, "F8_E8M0": torch.uint8, "U8": torch.uint8, "I8": torch.uint8}
+DTYPES = FLOATS | {"F8_E4M3": torch.float8_e4m3fn} | dict.fromkeys(("F8_E8M0", "U8", "I8", "F4"), torch.uint8)
 """The types that are computed with, by their names in a header. Tensors of any other are only copied."""
 
 _PAGE, _LARGE = 4096, 256 << 10
@@ -62,6 +62,10 @@ class Stored(Entry):
     def __str__(self) -> str:
         return f"{self.name} in {self.path}"
 
+    @property
+    def inputs(self) -> tuple["Stored", ...]:
+        return (self,)
+
     def read(self, first: int, count: int) -> Tensor:
         """Return `count` of its bytes."""
         start, data = self.offset + first, None
@@ -95,7 +99,7 @@ def read_header(path: Path) -> tuple[dict[str, str], list[Stored]]:
     """Check a file, and return its metadata and its tensors in the order of their data."""
     with path.open("rb") as file:
         try:
-            with safe_open(path, "pt"):
+            with safe_open(path, "numpy"):  # for PyTorch it reserves memory of the file's size
                 pass
         except SafetensorError as error:
             if file.read(len(_LFS_POINTER)) == _LFS_POINTER:

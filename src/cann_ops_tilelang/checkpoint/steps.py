@@ -5,38 +5,41 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from cann_ops_tilelang.checkpoint.cpu.sums import squares
-from cann_ops_tilelang.checkpoint.schemes import Scheme, scale_shape
-from cann_ops_tilelang.checkpoint.shards import DTYPES, Entry, Stored, Writer
+from cann_ops_tilelang.checkpoint.encodings import Encoding
+from cann_ops_tilelang.checkpoint.shards import FLOATS, Entry, Stored, Writer
+from cann_ops_tilelang.checkpoint.weights import Quantized, Weight, not_finite
 
 PIECE_BYTES = 7 << 20
 """Large, to spread Python's cost, but under the size from which a cast writes past the caches."""
 
 
 class Piece(NamedTuple):
-    """A run of rows with the rows of their scales, or in a copy a run of bytes."""
+    """A run of rows, or in a copy a run of bytes."""
 
     first: int
     size: int
-    first_scale: int = 0
 
 
 class Done(NamedTuple):
-    """What a piece read of its main tensor, and if it was quantized `Σ error²` and `Σ weight²`."""
+    """A piece's bytes when it is not quantized, and if it was quantized `Σ error²` and `Σ weight²`."""
 
     nbytes: int
     squares: tuple[float, float] | None = None
+
+
+Maxima = dict[str, float]
+"""The largest magnitude of each weight that a step's `peers` name."""
 
 
 @dataclass(frozen=True)
 class Copy:
     tensor: Stored
 
-    @property
-    def inputs(self) -> tuple[Stored, ...]:
-        return (self.tensor,)
+    peers = ()
 
     @property
     def outputs(self) -> tuple[Entry, ...]:
@@ -46,94 +49,121 @@ class Copy:
         total = self.tensor.nbytes
         return (Piece(first, min(PIECE_BYTES, total - first)) for first in range(0, total, PIECE_BYTES))
 
-    def run(self, piece: Piece, writer: Writer) -> Done:
+    def run(self, piece: Piece, writer: Writer, maxima: Maxima) -> Done:
         writer.write(self.tensor, piece.first, self.tensor.read(piece.first, piece.size))
         return Done(piece.size)
 
 
 @dataclass(frozen=True)
 class Encode:
-    tensor: Stored
-    scheme: Scheme
-
-    @property
-    def inputs(self) -> tuple[Stored, ...]:
-        return (self.tensor,)
+    tensor: Weight
+    encoding: Encoding
+    peers: tuple[Weight, ...] = ()
+    """The weights that share a scale for the tensor, if the encoding has one. This weight is among them."""
 
     @property
     def outputs(self) -> tuple[Entry, ...]:
-        name, (rows, columns), scheme = self.tensor.name, self.tensor.shape, self.scheme
-        return (
-            Entry.of(name + scheme.code_suffix, scheme.code_dtype, (rows, columns // scheme.per_byte)),
-            Entry.of(name + scheme.scale_suffix, scheme.scale_dtype, scale_shape(scheme, self.tensor.shape)),
-        )
+        return self.encoding.entries(self.tensor)
 
     def pieces(self) -> Iterator[Piece]:
-        return _runs_of_blocks(self.tensor, self.scheme)
+        return runs_of_rows(self.tensor, self.encoding.block[0])
 
-    def run(self, piece: Piece, writer: Writer) -> Done:
+    def run(self, piece: Piece, writer: Writer, maxima: Maxima) -> Done:
         weight = self.tensor.rows(piece.first, piece.size)
-        codes, scales = self.scheme.encode(weight)
-        sums = squares(weight, self.scheme.decode(codes, scales, weight.dtype))
-        if not math.isfinite(sums[0]) and (found := _not_finite(weight, piece, self.tensor)):
-            raise ValueError(f"{self.tensor} is not finite: it has {found}")
-        code_entry, scale_entry = self.outputs
-        writer.write_rows(code_entry, piece.first, codes)
-        writer.write_rows(scale_entry, piece.first_scale, scales)
+        maximum = max((maxima[peer.name] for peer in self.peers), default=0.0)
+        stored = self.encoding.encode(weight, maximum)
+        sums = _squares(weight, self.encoding.decode(stored, weight.dtype))
+        if not math.isfinite(sums[0]):
+            _require_finite(weight, piece, self.tensor)
+            # A value near the end of its dtype's range was rounded up, out of it. This limit is a code in its block.
+            limit = math.ldexp(self.encoding.last_step, math.frexp(torch.finfo(weight.dtype).max)[1])
+            stored = self.encoding.encode(weight.clamp(-limit, limit), maximum)
+            sums = _squares(weight, self.encoding.decode(stored, weight.dtype))
+        firsts = piece.first, piece.first // self.encoding.block[0], 0
+        for entry, first, rows in zip(self.outputs, firsts, stored, strict=False):
+            writer.write_rows(entry, first, rows)
         return Done(weight.nbytes, sums)
 
 
 @dataclass(frozen=True)
 class Decode:
-    tensor: Stored
-    scales: Stored
-    scheme: Scheme
-    result: Entry
+    tensor: Quantized
 
-    @property
-    def inputs(self) -> tuple[Stored, ...]:
-        return self.tensor, self.scales
+    peers = ()
 
     @property
     def outputs(self) -> tuple[Entry, ...]:
-        return (self.result,)
+        return (self.tensor,)
 
     def pieces(self) -> Iterator[Piece]:
-        return _runs_of_blocks(self.result, self.scheme)
+        weight, height = self.tensor, self.tensor.block[0]
+        if weight.is_transposed:
+            return runs_of_rows(weight, weight.shape[-2])
+        return runs_of_rows(weight, height if height < weight.shape[-2] else 1)
 
-    def run(self, piece: Piece, writer: Writer) -> Done:
-        codes = self.tensor.rows(piece.first, piece.size)
-        scales = self.scales.rows(piece.first_scale, -(-piece.size // self.scheme.block[0]))
-        weight = self.scheme.decode(codes, scales, DTYPES[self.result.dtype])
-        if not math.isfinite(squares(weight, weight)[0]):
-            raise ValueError(
-                f"{self.tensor} dequantizes to {_not_finite(weight, piece, self.result)}: its code or its scale in "
-                f"{self.scales.name} is not finite, or their product is too large for {weight.dtype}"
-            )
-        writer.write_rows(self.result, piece.first, weight)
-        return Done(codes.nbytes)
+    def run(self, piece: Piece, writer: Writer, maxima: Maxima) -> Done:
+        weight = self.tensor.rows(piece.first, piece.size)
+        writer.write_rows(self.tensor, piece.first, weight)
+        return Done(weight.nbytes)
 
 
-Step = Copy | Encode | Decode
+@dataclass(frozen=True)
+class Cast:
+    """Gives a tensor of floats another of their dtypes."""
+
+    tensor: Stored
+    dtype: str
+
+    peers = ()
+
+    @property
+    def outputs(self) -> tuple[Entry, ...]:
+        return (Entry.of(self.tensor.name, self.dtype, self.tensor.shape),)
+
+    def pieces(self) -> Iterator[Piece]:
+        return Copy(self.tensor).pieces()
+
+    def run(self, piece: Piece, writer: Writer, maxima: Maxima) -> Done:
+        old, new = FLOATS[self.tensor.dtype], FLOATS[self.dtype]
+        values = self.tensor.read(piece.first, piece.size).view(old)
+        writer.write(self.outputs[0], piece.first // old.itemsize * new.itemsize, values.to(new))
+        return Done(piece.size)
 
 
-def _runs_of_blocks(weight: Entry, scheme: Scheme) -> Iterator[Piece]:
+Step = Copy | Encode | Decode | Cast
+
+
+def unquantized(weight: Stored | Quantized) -> Step:
+    return Copy(weight) if isinstance(weight, Stored) else Decode(weight)
+
+
+def runs_of_rows(weight: Entry, height: int = 1) -> Iterator[Piece]:
     """Cut each matrix of a stack into pieces of whole blocks."""
     if not weight.nbytes:
         return
-    (*stack, rows, _), height = weight.shape, scheme.block[0]
+    *stack, rows, _ = weight.shape
     step = max(PIECE_BYTES // (weight.row_bytes * height), 1) * height
     for matrix in range(math.prod(stack)):
         for row in range(0, rows, step):
-            yield Piece(matrix * rows + row, min(step, rows - row), matrix * -(-rows // height) + row // height)
+            yield Piece(matrix * rows + row, min(step, rows - row))
 
 
-def _not_finite(rows: Tensor, piece: Piece, weight: Entry) -> str:
-    """Describe the first such element of a piece, if it has one."""
-    is_finite = rows.isfinite()
-    if is_finite.all():
-        return ""
-    row, column = divmod(int(is_finite.byte().argmin()), rows.shape[1])
-    matrix, row_in_matrix = divmod(piece.first + row, weight.shape[-2])
-    place = f"{float(rows[row, column])} at [{row_in_matrix}, {column}]"
-    return f"{place} of matrix {matrix}" if len(weight.shape) > 2 else place
+def largest_magnitude(weight: Weight, piece: Piece) -> float:
+    rows = weight.rows(piece.first, piece.size)
+    least, most = map(float, rows.aminmax())
+    if not math.isfinite(most - least):
+        _require_finite(rows, piece, weight)
+    return max(-least, most)
+
+
+def _require_finite(rows: Tensor, piece: Piece, weight: Weight) -> None:
+    if found := not_finite(rows, piece.first, weight):
+        raise ValueError(f"{weight} is not finite: it has {found}")
+
+
+def _squares(weight: Tensor, restored: Tensor) -> tuple[float, float]:
+    sums = squares(weight, restored)
+    if math.isfinite(sum(sums)):
+        return sums
+    exact = weight.double()  # the squares of finite values can be too large for fp32
+    return float((exact - restored).square().sum()), float(exact.square().sum())

@@ -39,8 +39,8 @@ DtypeOption = Annotated[Dtype | None, typer.Option(help="Only the cases of this 
 CaseOption = Annotated[str, typer.Option("--case", metavar="TEXT", help="Only the cases whose label holds this text.")]
 SeedOption = Annotated[int, typer.Option(help="Mixed into the seed of each case's random inputs.")]
 
-out = Console(markup=False, highlight=False, soft_wrap=True)
-err = Console(markup=False, highlight=False, soft_wrap=True, stderr=True)
+out = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+err = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, stderr=True)
 
 
 def prepare_process() -> None:

@@ -1,7 +1,9 @@
 """`ops-tilelang quantize` and `dequantize`."""
 
 import gc
+import io
 import os
+import sys
 import warnings
 from collections.abc import Callable
 from enum import Enum
@@ -24,6 +26,19 @@ class Scheme(str, Enum):
     FP8_BLOCK = "fp8-block"
     MXFP8 = "mxfp8"
     MXFP4 = "mxfp4"
+    NVFP4 = "nvfp4"
+    NVFP4_MIXED = "nvfp4-mixed"
+    DEEPSEEK_V4 = "deepseek-v4"
+
+
+class ScaleFormat(str, Enum):
+    FLOAT = "float"
+    UE8M0 = "ue8m0"
+
+
+class ExpertDtype(str, Enum):
+    FP4 = "fp4"
+    FP8 = "fp8"
 
 
 Source = Annotated[str, typer.Argument(help="A model folder, or the name of a model on the Hugging Face hub.")]
@@ -33,15 +48,26 @@ Target = Annotated[Path, typer.Argument(help="A new or empty folder, or that of 
 def quantize(
     source: Source,
     target: Target,
-    scheme: Annotated[Scheme, typer.Option(help="DeepSeek-V3's format, or one of compressed-tensors.")],
-    block: Annotated[int | None, typer.Option(help="The side of a block of fp8-block.", show_default="128")] = None,
+    scheme: Annotated[
+        Scheme, typer.Option(help="A format of DeepSeek, or one of compressed-tensors.")
+    ] = Scheme.FP8_BLOCK,
+    block: Annotated[
+        int | None, typer.Option(help="The side of a block of FP8.", show_default="128, 64 or 32, to suit the model")
+    ] = None,
     skip: Annotated[
         list[str] | None,
         typer.Option(metavar="PATTERN", help="Also keep these tensors, such as 'layers.0.*_proj'. May be repeated."),
     ] = None,
+    scale_fmt: Annotated[
+        ScaleFormat | None,
+        typer.Option(help="For fp8-block: ue8m0 makes the scales powers of two.", show_default="float"),
+    ] = None,
+    expert_dtype: Annotated[ExpertDtype | None, typer.Option(help="For deepseek-v4.", show_default="fp4")] = None,
 ) -> None:
     """Quantize the linear layers of a checkpoint."""
-    _run(partial(checkpoint.quantize, source, target, scheme.value, block=block, skip=skip or ()), target)
+    conversion = partial(checkpoint.quantize, source, target, scheme.value, block=block, skip=skip or ())
+    scales, experts = (None if choice is None else choice.value for choice in (scale_fmt, expert_dtype))
+    _run(partial(conversion, scale_fmt=scales, expert_dtype=experts), target)
 
 
 def dequantize(
@@ -49,12 +75,14 @@ def dequantize(
     target: Target,
     dtype: Annotated[common.Dtype, typer.Option(help="Of the weights that were quantized.")] = common.Dtype.BF16,
 ) -> None:
-    """Turn an FP8, MX or DeepSeek-V4 checkpoint into a plain one."""
+    """Turn an FP8, MX or NVFP4 checkpoint into a plain one."""
     _run(partial(checkpoint.dequantize, source, target, dtype.value), target)
 
 
 def _run(conversion: Callable[..., checkpoint.Report], target: Path) -> None:
     gc.freeze()  # or the collector would go through all that PyTorch has imported, also at exit
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the terminal cannot show must not fail the command
+        sys.stdout.reconfigure(errors="backslashreplace")
     is_first = not is_torchelastic_launched() or os.environ["RANK"] == "0"
     shows_bar = is_first and common.err.is_terminal
     columns = progress.BarColumn(20), progress.DownloadColumn(), progress.TimeRemainingColumn()
@@ -90,6 +118,10 @@ def _print(report: checkpoint.Report, target: Path) -> None:
     common.out.print(
         f"{sizes} in {report.seconds:.1f} s, {decimal(int(report.read_bytes / report.seconds))}/s{resumed}"
     )
+    if report.bits is not None:
+        common.out.print(f"A quantized weight takes {report.bits:.2f} bits.")
+    for note in report.notes:
+        common.out.print(f"note: {note}")
     if report.errors:
         common.out.print("The largest errors, as a share of the weight's norm:")
         for name, error in list(report.errors.items())[:_LARGEST_ERRORS]:
