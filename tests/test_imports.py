@@ -44,7 +44,7 @@ def imports_in(source, module):
 
 
 def is_of_cases(module):
-    return module[0] in cases.families() and module[1:2] in [("cases",), ("case_arguments",)]
+    return module[0] in cases.families() and module[1:2] in [("cases",), ("case_arguments",), ("case_variants",)]
 
 
 def points_up_or_across(module, imported):
