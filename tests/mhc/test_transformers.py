@@ -89,8 +89,9 @@ def test_every_mix_goes_through_the_kernels():
     with torch.profiler.profile() as trace:
         models()[0](torch.randint(99, (1, 3)))
     calls = {event.key: event.count for event in trace.key_averages()}
-    assert calls["cann_ops_tilelang::mhc_gemm_with_sqrsum_forward"] == 5
-    assert calls["cann_ops_tilelang::mhc_post_forward"] == 4
+    assert calls["cann_ops_tilelang::mhc_pre"] == 4
+    assert calls["cann_ops_tilelang::mhc_head"] == 1
+    assert calls["cann_ops_tilelang::mhc_post"] == 4
 
 
 @pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
