@@ -16,8 +16,13 @@ task_lint() {
 # against their baselines.
 task_cpu() {
   scripts/run_test.sh --backend cpu "${simulators[@]}"
-  OPS_TILELANG_TEST_LEVEL=1 scripts/run_test.sh --backend cpu -K 'not avx2|portable'
+  OPS_TILELANG_TEST_LEVEL=1 scripts/run_test.sh --from-level 1 --backend cpu -K 'not avx2|portable'
   python -m pytest --run-benchmark --require-baselines -m benchmark "${simulators[@]}" --numprocesses auto --dist worksteal
+}
+
+# Every case and every tile's edge in both simulators. Each further kernel takes seconds to build.
+task_simulators() {
+  OPS_TILELANG_TEST_LEVEL=1 scripts/run_test.sh --from-level 1 "${simulators[@]}"
 }
 
 task_wheel() (
@@ -86,7 +91,7 @@ task_all() {
 (($#)) || set -- "${OPS_TILELANG_CI_TASK:-all}"
 for task; do
   if ! declare -F "task_$task" >/dev/null; then
-    echo "There is no task '$task'. Choose from lint, cpu, wheel, npu, gpu, benchmark, sweep, lowest and all." >&2
+    echo "There is no task '$task'. Choose from lint, cpu, simulators, wheel, npu, gpu, benchmark, sweep, lowest and all." >&2
     exit 2
   fi
 done

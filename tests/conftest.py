@@ -31,9 +31,6 @@ def pytest_itemcollected(item):
         is_its_own = item.path.parent.name == backend or item.path.stem.endswith(f"_{backend}")
         if is_its_own and not (item.get_closest_marker("backend") or item.get_closest_marker("npu")):
             item.add_marker(pytest.mark.backend(f"{backend}-sim"))
-    # Each further Ascend kernel takes about ten seconds to build, and the case list already runs every operator.
-    if item.path.stem.endswith("_ascend") and not item.get_closest_marker("sweep"):
-        item.add_marker(pytest.mark.level(1, backend="ascend-sim"))
 
 
 @pytest.fixture

@@ -18,6 +18,7 @@ jobs:
         task: [cpu, wheel]
         include:
           - { python: "3.12", task: lint }
+          - { python: "3.12", task: simulators }
     env:
       PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu # PyTorch without its CUDA libraries
     steps:

@@ -77,7 +77,7 @@ def run_every_layer(tokens, streams, dtype):
     ("streams", "dtype"), [(4, "bf16"), pytest.param(1, "fp32", marks=pytest.mark.level(1))], ids=str
 )
 def test_the_layers_need_no_other_kernel_at_any_token_count(target, streams, dtype):
-    model = Model([WIDTH], [streams], [dtype])
+    model = Model([WIDTH], [streams], [dtype], casts=list(map(parse_cast, coverage.DEFAULT_CASTS)))
     for trains in (False, True):
         with targets.running_on(target):
             kernels, refusals = coverage.needs(coverage.calls(coverage.select(backward=trains), model), CPU)

@@ -27,7 +27,7 @@ def per_token_results(name, arguments, cores=checks.ALL_CORES):
         (FORWARD, {"hidden": 8321}, "hidden size of at most 8320 for torch.bfloat16, got 8321"),
         (FORWARD, {"hidden": 5633, "dtype": "fp32"}, "hidden size of at most 5632 for torch.float32, got 5633"),
         (BACKWARD, {"hidden": 9217}, "hidden size of at most 9216 for 4 streams of torch.bfloat16, got 9217"),
-        (BACKWARD, {"hidden": 64, "streams": 9}, "stream count of at most 8 .*, got 9"),
+        (BACKWARD, {"hidden": 64, "streams": 9}, "stream count of at most 8, got 9"),
     ],
 )
 def test_a_shape_beyond_the_limits_is_refused_before_any_launch(name, parameters, limit):

@@ -72,6 +72,7 @@ def test_the_edges_of_the_tiles(name, tiles, beyond):
         *(pytest.param(streams, "bf16", marks=pytest.mark.sweep) for streams in (6, 7, "most")),
     ],
 )
+@pytest.mark.level(1)
 def test_streams_whose_mixes_exceed_the_registers(name, streams, dtype):
     streams = KERNELS[name][2] if streams == "most" else streams
     checks.assert_matches_reference(name, 2, tokens=5, hidden=4099, streams=streams, dtype=dtype)

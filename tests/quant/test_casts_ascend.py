@@ -54,6 +54,7 @@ def test_neither_shape_nor_clamp_chooses_a_kernel():
 
 
 @pytest.mark.parametrize(("group", "round_sf"), [(32832, False), (128, True)])
+@pytest.mark.level(1)
 def test_the_clamp_keeps_scales_normal(group, round_sf):
     config.set_amax_clamp_for_quant("e4m3", 1e-40)
     with simulate("ascend"):
@@ -63,6 +64,7 @@ def test_the_clamp_keeps_scales_normal(group, round_sf):
 
 @pytest.mark.parametrize("columns", [510, 512, 514, 1026])
 @pytest.mark.parametrize("rows", [31, 32, 33])
+@pytest.mark.level(1)
 def test_edges_of_a_token_tile(rows, columns):
     """On one core, a ragged tile finds the previous one's values in UB."""
     parameters = {"fmt": "e2m1", "group": 16, "scales": "packed-col", "fill": "special"}
@@ -77,12 +79,14 @@ def test_edges_of_a_channel_tile(rows, columns):
 
 
 @pytest.mark.parametrize("columns", [32832, 49152, 65536])
+@pytest.mark.level(1)
 def test_a_row_that_is_longer_than_ub(columns):
     parameters = {"fmt": "e4m3", "group": columns, "scales": "exact", "fill": "special"}
     checks.assert_matches_reference("per_token_cast", 2, shape=(12, columns), **parameters)
 
 
 @pytest.mark.parametrize("shape", [(256, 512), (300, 650)])
+@pytest.mark.level(1)
 def test_a_word_of_blocks_that_is_larger_than_ub(shape):
     parameters = {"fmt": "e4m3", "block": SQUARE, "scales": "packed-col", "dtype": "fp32", "fill": "wide"}
     checks.assert_matches_reference("per_block_cast", 2, shape=shape, **parameters)
@@ -97,6 +101,7 @@ def around(thresholds):
 @pytest.mark.parametrize(
     ("fmt", "bound"), [("e5m2", 57344), *(("e2m1", bound) for bound in (6, 7, 6.0000005, 7.3, 7.9999995, 8, 12))]
 )
+@pytest.mark.level(1)
 def test_mx_scales_round_as_a_division_would(fmt, bound, assert_same):
     """The kernel does not divide, so it must place each threshold itself, also where the quotient is subnormal."""
     x = around(bound * torch.exp2(torch.arange(-130, 112, dtype=torch.float64)))
@@ -106,6 +111,7 @@ def test_mx_scales_round_as_a_division_would(fmt, bound, assert_same):
     assert_same(actual, reference.dynamic_mx_quant(x, dst_type=TYPE_NUMBERS[fmt], **options))
 
 
+@pytest.mark.level(1)
 def test_given_scales_beyond_the_range_of_division(assert_same):
     """The hardware's division flushes a subnormal scale, and a subnormal reciprocal."""
     sf = torch.tensor([[2.0**-127, 1.5 * 2.0**-128, 2.0**-126], [1.5 * 2.0**126, 2.0**127, 1.0]]).T.contiguous().T

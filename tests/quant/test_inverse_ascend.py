@@ -70,6 +70,7 @@ def test_a_side_beyond_32_bits_is_refused(shape):
 
 
 @pytest.mark.parametrize("column_major", [False, True])
+@pytest.mark.level(1)
 def test_the_token_count_chooses_no_kernel(column_major):
     sources = set()
     for tokens in (1, 128, 129, 300):

@@ -17,6 +17,12 @@ def current_level() -> int:
     return int(text)
 
 
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.getgroup("ops-tilelang").addoption(
+        "--from-level", type=int, choices=(0, 1, 2), default=0, help="Leave out the tests that a lower level runs."
+    )
+
+
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", f"level(n, backend=None): needs {_VARIABLE} >= n, on that back end or on all")
     try:
@@ -31,7 +37,7 @@ def pytest_report_header() -> str:
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
     level = current_level()
-    select(config, items, lambda item: _level_of(item) <= level)
+    select(config, items, lambda item: config.option.from_level <= _level_of(item) <= level)
 
 
 def _level_of(item: pytest.Item) -> int:

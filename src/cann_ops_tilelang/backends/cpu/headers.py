@@ -3,6 +3,7 @@
 import collections
 import functools
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 from cann_ops_tilelang.backends.compiler import Compiler
@@ -19,15 +20,17 @@ def search_flags(cxx: Compiler, flags: tuple[str, ...]) -> list[str]:
     """Return the flags by which a kernel that is built with `flags` finds the headers. Its code is the same anyhow."""
     _builds[cxx, flags] += 1
     # GCC takes a precompiled header from the first folder if it is there and fits, and else goes on to the source.
-    folders = [_precompiled(cxx, flags).name, FOLDER] if _builds[cxx, flags] > _PLAIN_BUILDS else [FOLDER]
-    return [f"-I{folder}" for folder in folders]
+    folder = _precompiled(cxx, flags) if _builds[cxx, flags] > _PLAIN_BUILDS else None
+    return [f"-I{FOLDER}"] if folder is None else [f"-I{folder.name}", f"-I{FOLDER}"]
 
 
 @functools.cache
-def _precompiled(cxx: Compiler, flags: tuple[str, ...]) -> tempfile.TemporaryDirectory[str]:
-    """It is 40 MB, and so lasts as long as the process and stays out of the kernel cache."""
-    folder = tempfile.TemporaryDirectory(prefix="ops-tilelang-", ignore_cleanup_errors=True)
-    target = Path(folder.name, f"{_FIRST}.gch")
-    target.parent.mkdir(parents=True)
-    cxx.build_library([FOLDER / _FIRST], target, [*flags, f"-I{FOLDER}", "-x", "c++-header"])
-    return folder
+def _precompiled(cxx: Compiler, flags: tuple[str, ...]) -> tempfile.TemporaryDirectory[str] | None:
+    """It is 40 MB, and so lasts as long as the process and stays out of the kernel cache. There may be no room."""
+    with suppress(OSError, RuntimeError):
+        folder = tempfile.TemporaryDirectory(prefix="ops-tilelang-", ignore_cleanup_errors=True)
+        target = Path(folder.name, f"{_FIRST}.gch")
+        target.parent.mkdir(parents=True)
+        cxx.build_library([FOLDER / _FIRST], target, [*flags, f"-I{FOLDER}", "-x", "c++-header"])
+        return folder
+    return None
