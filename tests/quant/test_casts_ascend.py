@@ -187,6 +187,7 @@ LOWERINGS = [
     variant(BF16, Storage(E5M2, (1, 96), 2, False), "low_power"),
     variant(BF16, Storage(E2M1, (32, 1), 2, False), "power", "floor"),
     variant(FP32, Storage(E1M2, (1024, 1), 2, False), "power", "round"),
+    variant(BF16, Storage(E2M1, (1, 16), 1, False, is_e4m3=True, has_tensor_scale=True), "searched"),
 ]
 
 

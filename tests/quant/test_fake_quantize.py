@@ -74,8 +74,13 @@ WAYS = {
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize(
     "rounded",
-    [nn.fake_quantize, partial(nn.fake_quantize, fmt="mxfp4"), rounded_in_place],
-    ids=["e4m3", "mx", "in-place"],
+    [
+        nn.fake_quantize,
+        partial(nn.fake_quantize, fmt="mxfp4"),
+        partial(nn.fake_quantize, fmt="nvfp4"),
+        rounded_in_place,
+    ],
+    ids=["e4m3", "mx", "nvfp4", "in-place"],
 )
 def test_the_gradient_is_that_at_the_rounded_values(rounded, way, assert_same):
     x = torch.randn(3, 256).bfloat16()
@@ -84,7 +89,7 @@ def test_the_gradient_is_that_at_the_rounded_values(rounded, way, assert_same):
 
 
 @pytest.mark.parametrize("shape", [(64,), (0, 64), (2, 0, 64)], ids=str)
-@pytest.mark.parametrize("fmt", ["e4m3", "mxfp4"])
+@pytest.mark.parametrize("fmt", ["e4m3", "mxfp4", "nvfp4"])
 def test_any_leading_sizes(shape, fmt):
     x = torch.full(shape, 3.0).bfloat16()
     assert torch.equal(nn.fake_quantize(x, fmt), x)

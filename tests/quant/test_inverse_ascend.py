@@ -202,6 +202,7 @@ LOWERINGS = [
     ("cast_back", "dequantize", Storage(E4M3, SQUARE, 4, True), torch.bfloat16),
     ("cast_back", "dequantize", Storage(E4M3, (128, 1), 1, True), torch.float32),
     ("cast_back", "dequantize", Storage(E4M3, (1, 1), 1, False), torch.float32),
+    ("cast_back", "dequantize", Storage(E2M1, (1, 16), 1, False, is_e4m3=True, has_tensor_scale=True), torch.bfloat16),
     ("cast_back", "dequantize", Storage(E2M1, (32, 32), 1, False), torch.bfloat16),
     ("cast_back", "dequantize", Storage(E2M1, (1, 128), 2, False), torch.bfloat16),
     ("cast_back", "dequantize", Storage(E2M1, (32, 1), 2, False, mx=True), torch.bfloat16),

@@ -39,7 +39,8 @@ def cast(
     if width >= columns and width > 1:  # the common widths keep their kernels
         width = width if width <= 128 and width % pack == 0 else -(-columns // pack) * pack
     pack = pack if width == 1 else math.gcd(width, pack)
-    if pack == 1 and writes != "values" and any(each.bits == 4 for each in formats[writes == "scales" :]):
+    in_memory = formats if writes == "codes" else formats[1:]
+    if pack == 1 and any(each.bits == 4 for each in in_memory):
         call.refuse(f"takes 4-bit codes in blocks that are 1 or an even number wide, got {target.block}")
     tiling, is_written = variants.tiling(height, width, pack), not how.has_given_scales
     inputs, is_aligned = readable(sources, pack)
