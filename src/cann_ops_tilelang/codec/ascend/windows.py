@@ -115,14 +115,15 @@ def tensor_scale_parameter(storage: Storage) -> Buffer:
     return builder.arg("tensor_scale", T.Tensor((1,), "float32")) if storage.has_tensor_scale else None
 
 
-@T.macro
 def hold_tensor_scale(tensor_scale: Buffer) -> Buffer:
-    """Copy that parameter into UB, before the loop over tiles."""
-    if tensor_scale is None:
-        tensor_scale_ub = None
-    else:
-        tensor_scale_ub = T.alloc_shared((BLOCK_BYTES // 4,), "float32")
-        T.copy(tensor_scale, tensor_scale_ub[:1])
+    """Copy that parameter into UB, before the loop over tiles. For `None` it returns `None`, which no macro can."""
+    return None if tensor_scale is None else _copy_scalar(tensor_scale)
+
+
+@T.macro
+def _copy_scalar(tensor_scale: Buffer) -> Buffer:
+    tensor_scale_ub = T.alloc_shared((BLOCK_BYTES // 4,), "float32")
+    T.copy(tensor_scale, tensor_scale_ub[:1])
     return tensor_scale_ub
 
 
