@@ -12,6 +12,7 @@ from cann_ops_tilelang.backends.cuda.language import T
 from cann_ops_tilelang.runtime import Call
 
 _SPARE_SHARED_BYTES = 2048  # for the backward's sums over a block, and their alignment
+_MOST_PACKS_AHEAD = 1024  # in a row of which the backward has registers for two steps
 
 
 def forward(
@@ -95,6 +96,44 @@ def _widen(chunk: C.Expr, *rows: _Held) -> None:
         C.move(held.values[0], held.packs[chunk, 0], held.row.pack)
 
 
+@dataclass(frozen=True)
+class _Step:
+    """What the backward reads for one stream of a token."""
+
+    grad: _Held
+    x: _Held
+    k: _Held
+    v: _Held
+    statistics: C.Buffer
+
+
+@T.macro
+def _hold_step(row: C.Row) -> _Step:
+    statistics = C.floats(4)
+    return _Step(_hold(row), _hold(row), _hold(row), _hold(row), statistics)
+
+
+@T.macro
+def _fetch_step(step: _Step, inputs: tuple[C.Buffer, ...], token: C.Expr, stream: C.Expr) -> None:
+    grad_out, hidden_states, kv, dot, gate_score, rstd_x, rstd_k = inputs
+    if stream == 0:
+        _fetch(step.v, kv, token, grad_out.shape[1])
+    _fetch(step.grad, grad_out, token, stream)
+    _fetch(step.x, hidden_states, token, stream)
+    _fetch(step.k, kv, token, stream)
+    step.statistics[0] = dot[token, stream]
+    step.statistics[1] = gate_score[token, stream]
+    step.statistics[2] = rstd_x[token, stream]
+    step.statistics[3] = rstd_k[token, stream]
+
+
+def _take_over(step: _Step, source: _Step) -> None:
+    for held, other in ((step.grad, source.grad), (step.x, source.x), (step.k, source.k), (step.v, source.v)):
+        for chunk in range(held.row.chunks):
+            C.move(held.packs[chunk, 0], other.packs[chunk, 0], held.row.pack)
+    C.move(step.statistics[0], source.statistics[0], 4)
+
+
 @cuda.kernel
 def gate_forward(dtype: torch.dtype, streams: int, hidden: int, residual: bool) -> C.PrimFunc:
     """The statistics have a row for each token, or none."""
@@ -158,9 +197,14 @@ def gate_forward(dtype: torch.dtype, streams: int, hidden: int, residual: bool) 
 
 @cuda.kernel
 def gate_backward(dtype: torch.dtype, streams: int, hidden: int, residual: bool, sums_on_chip: bool) -> C.PrimFunc:
-    """A block has one partial, and a thread its own columns of it: in shared memory if they fit, else in place."""
+    """A block has one partial, and a thread its own columns of it: in shared memory if they fit, else in place.
+
+    An SM has only this block, so nothing else would keep its loads going. It therefore fetches a step ahead, if two
+    steps fit in its registers.
+    """
     tokens, partials = C.sizes("tokens", "partials")
     row = C.held_row(dtype, hidden, chunks=1)
+    is_ahead = row.packs <= _MOST_PACKS_AHEAD
 
     @T.prim_func
     def gate_backward(
@@ -181,11 +225,16 @@ def gate_backward(dtype: torch.dtype, streams: int, hidden: int, residual: bool,
             partial = C.wide(block)
             grad_w = T.alloc_shared((1, streams, hidden), "float32") if sums_on_chip else grad_w_partial
             own = 0 if sums_on_chip else partial
-            grad, x, k, v = _hold(row), _hold(row), _hold(row), _hold(row)
+            inputs = grad_out, hidden_states, kv, dot, gate_score, rstd_x, rstd_k
+            step, coming = _hold_step(row), _hold_step(row)
+            grad, x, k, v = step.grad, step.x, step.k, step.v
             grad_v = T.alloc_local((row.chunks, row.pack), "float32")
-            w, grad_w_pack, own_sum = C.floats(row.pack), C.floats(row.pack), C.floats(1)
+            w = T.alloc_local((row.chunks, row.pack), "float32")
+            grad_w_pack, own_sum = C.floats(row.pack), C.floats(1)
             sums = C.alloc_sums(2, row.threads)
 
+            if partial < tokens if is_ahead else False:
+                _fetch_step(coming, inputs, partial, 0)
             T.clear(grad_w_pack)
             for m, chunk in T.grid(streams, row.chunks):
                 if row.has(chunk):
@@ -193,13 +242,19 @@ def gate_backward(dtype: torch.dtype, streams: int, hidden: int, residual: bool,
 
             for turn in T.serial(T.truncdiv(tokens - partial + partials - 1, partials)):
                 token = partial + turn * partials
-                _fetch(v, kv, token, streams)
                 T.clear(grad_v)
                 for m in T.serial(streams):
-                    _fetch(grad, grad_out, token, m)
-                    _fetch(x, hidden_states, token, m)
-                    _fetch(k, kv, token, m)
-                    product, gate, rx, rk = dot[token, m], gate_score[token, m], rstd_x[token, m], rstd_k[token, m]
+                    if is_ahead:
+                        _take_over(step, coming)
+                        for chunk in T.unroll(row.chunks):
+                            if row.has(chunk):
+                                C.move(w[chunk, 0], weight_fused[m, row.column(chunk)], row.pack)
+                        next_token = C.keep(T.Select(m == streams - 1, token + partials, token))
+                        if next_token < tokens:
+                            _fetch_step(coming, inputs, next_token, C.keep((m + 1) % streams))
+                    else:
+                        _fetch_step(step, inputs, token, m)
+                    product, gate, rx, rk = [step.statistics[i] for i in range(4)]
                     own_sum[0] = 0
                     for chunk in T.unroll(row.chunks):
                         if row.has(chunk):
@@ -216,15 +271,16 @@ def gate_backward(dtype: torch.dtype, streams: int, hidden: int, residual: bool,
                     x_pull, k_pull = -product * rx * rx / hidden, -product * rk * rk / hidden
                     for chunk in T.unroll(row.chunks):
                         if row.has(chunk):
-                            C.move(w[0], weight_fused[m, row.column(chunk)], row.pack)
+                            if not is_ahead:
+                                C.move(w[chunk, 0], weight_fused[m, row.column(chunk)], row.pack)
                             C.move(grad_w_pack[0], grad_w[own, m, row.column(chunk)], row.pack)
                             _widen(chunk, grad, x, k)
                             for i in T.unroll(row.pack):
                                 x_i, k_i = x.values[i], k.values[i]
                                 grad_w_pack[i] = C.fma(grad_dot * x_i, k_i, grad_w_pack[i])
-                                to_x = C.fma(x_i, x_pull, w[i] * k_i)
+                                to_x = C.fma(x_i, x_pull, w[chunk, i] * k_i)
                                 x.values[i] = C.fma(grad_dot, to_x, grad.values[i]) if residual else grad_dot * to_x
-                                k.values[i] = grad_dot * C.fma(k_i, k_pull, w[i] * x_i)
+                                k.values[i] = grad_dot * C.fma(k_i, k_pull, w[chunk, i] * x_i)
                             C.move(grad_w[own, m, row.column(chunk)], grad_w_pack[0], row.pack)
                             C.move(grad_hidden_states[token, m, row.column(chunk)], x.values[0], row.pack)
                             C.move(grad_kv[token, m, row.column(chunk)], k.values[0], row.pack)
