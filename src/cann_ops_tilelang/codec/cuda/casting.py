@@ -66,13 +66,16 @@ def run(target: Parameters, block: C.Expr, open_producer: producers.Open, rounde
     factors, multipliers = _read_scales(target, team) if is_given else _find_scales(target, team, producer, digest)
 
     if cast.writes != "scales":
+        # A scale that comes from the values is NaN unless they are all finite, so finite multipliers give no NaN.
+        total = sum(multipliers[k] for k in range(target.count))
+        may_be_nan = True if is_given else C.keep(C.bits(total) >= elements.EXPONENT)
         for step in team.steps():
             teams.reach(team, producer, step)
             row, pack, is_inside = team.position(step)
             if is_inside:
                 values = producer.values(team.slot(step))
                 uniforms = stochastic.uniforms(digest, values, packs, row, pack) if is_stochastic else None
-                codes = elements.encode(values, multipliers, cast.element, cast.rounding, uniforms)
+                codes = elements.encode(values, multipliers, cast.element, cast.rounding, uniforms, may_be_nan)
                 if cast.writes == "codes":
                     matrices.store(target.data, target.width, packs, row, pack, codes)
                 else:
@@ -83,9 +86,8 @@ def run(target: Parameters, block: C.Expr, open_producer: producers.Open, rounde
 
 
 @T.macro
-def _find_scales(target: Parameters, team: teams.Team, producer: Producer, digest: C.Buffer) -> tuple[C.Buffer, ...]:
-    """Return the scales and the multipliers, and fill `digest` if there is one."""
-    cast, count = target.cast, target.count
+def _find_peaks(team: teams.Team, producer: Producer, count: int, digest: C.Buffer) -> C.Buffer:
+    """Return the largest magnitude of this thread's values, or of each column of its packs."""
     peaks = T.alloc_local((count,), "uint32")  # as integers, so that NaN is the largest
     T.clear(peaks)
     if digest is not None:
@@ -93,7 +95,7 @@ def _find_scales(target: Parameters, team: teams.Team, producer: Producer, diges
     for step in team.steps():
         teams.reach(team, producer, step)
         values = producer.values(team.slot(step))
-        for i in T.unroll(cast.tiling.pack):
+        for i in T.unroll(team.tiling.pack):
             peaks[i % count] = T.max(peaks[i % count], C.bits(values[i]) & elements.MAGNITUDE)
         if digest is not None:
             row, pack, is_inside = team.position(step)
@@ -101,6 +103,38 @@ def _find_scales(target: Parameters, team: teams.Team, producer: Producer, diges
                 stochastic.add_terms(digest, values, team.packs, row, pack)
     if digest is not None:
         teams.add_up(team, digest)
+    return peaks
+
+
+@T.macro
+def _find_peaks_in_pairs(team: teams.Team, producer: Producer, slots: C.Buffer, count: int) -> C.Buffer:
+    """16-bit values are compared as they lie. That halves the work, and the registers that wait for the scale."""
+    kept, per_pack = max(count, 2), team.tiling.pack // 2
+    narrow, wide = T.alloc_local((kept,), slots.dtype), C.floats(kept)
+    pairs, words = C.words(narrow), C.words(slots)
+    for k in T.unroll(kept // 2):
+        pairs[k] = T.uint32(0)
+    for step in team.steps():
+        teams.reach(team, producer, step)
+        for i in T.unroll(per_pack):
+            magnitudes = words[team.slot(step) * per_pack + i] & 0x7FFF7FFF
+            pairs[i % (kept // 2)] = C.larger_halves(pairs[i % (kept // 2)], magnitudes)
+    C.move(wide[0], narrow[0], kept)
+    peaks = T.alloc_local((count,), "uint32")
+    T.clear(peaks)
+    for i in T.unroll(kept):
+        peaks[i % count] = T.max(peaks[i % count], C.bits(wide[i]))
+    return peaks
+
+
+@T.macro
+def _find_scales(target: Parameters, team: teams.Team, producer: Producer, digest: C.Buffer) -> tuple[C.Buffer, ...]:
+    """Return the scales and the multipliers, and fill `digest` if there is one."""
+    cast = target.cast
+    if producer.narrow is not None and digest is None and cast.tiling.pack % 2 == 0:
+        peaks = _find_peaks_in_pairs(team, producer, producer.narrow, target.count)
+    else:
+        peaks = _find_peaks(team, producer, target.count, digest)
     return teams.agree(team, peaks, partial(_rule, target, producer), target.sf)
 
 

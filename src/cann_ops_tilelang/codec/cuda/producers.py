@@ -23,6 +23,8 @@ class Producer:
     """Takes a slot, a row and the number of a pack that starts inside that row. It should only start loads."""
     values: Callable[[C.Expr], C.Buffer]
     """Returns a slot's fp32 values in new registers. Those past the end of the row must be zero."""
+    narrow: C.Buffer | None = None
+    """The slots themselves, if they hold the values in a 16-bit float type."""
 
 
 Open = Callable[[Packs, int], Producer]
@@ -35,6 +37,7 @@ def reading(source: Source) -> Producer:
         partial(matrices.clear, source),
         partial(matrices.fetch, source),
         lambda slot: matrices.values(source, slot, slot),
+        source.entries if source.entries.dtype.bits == 16 else None,
     )
 
 

@@ -52,7 +52,7 @@ def widen_losslessly(kind: Codes, target: Scales, tiling: Tiling, aligned: bool)
             team = teams.join(block, tiling, grid, packs)
             source = matrices.open_source(x, packs, team.slots)
             teams.hold(team, producers.reading(source))
-            peak, lost, multiplier = T.alloc_local((1,), "uint32"), T.alloc_local((1,), "uint8"), C.floats(1)
+            peak, lost = T.alloc_local((1,), "uint32"), T.alloc_local((1,), "uint8")
             peak[0] = T.uint32(0)
             for step in team.steps():
                 teams.reach(team, producers.reading(source), step)
@@ -72,8 +72,9 @@ def widen_losslessly(kind: Codes, target: Scales, tiling: Tiling, aligned: bool)
                     if not is_in_reach:
                         for byte in T.unroll(pack_bytes):
                             lost[0] = lost[0] | source.entries[team.slot(step) * pack_bytes + byte]
-                    multiplier[0] = T.Select(is_in_reach, C.from_bits(scale + (127 << 23) - out_scale), 1.0)
-                    codes = elements.encode(matrices.unscaled(source, team.slot(step)), multiplier, E4M3, "rint")
+                    multiplier = C.keep(T.Select(is_in_reach, C.from_bits(scale + (127 << 23) - out_scale), 1.0))
+                    first = team.slot(step) * pack_bytes
+                    codes = elements.widen(source.entries, first, tiling.pack, multiplier, kind.element, E4M3)
                     matrices.store(data, width, packs, row, pack, codes)
             C.require(lost[0] & _MAGNITUDES == 0, "x cannot be cast losslessly: a value would change")
 
