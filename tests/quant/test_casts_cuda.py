@@ -1,4 +1,4 @@
-"""The casts on CUDA: DeepGEMM's scale layout, and blocks of every kind of tiling."""
+"""The casts on CUDA: the layout of packed scales, and blocks of every kind of tiling."""
 
 import pytest
 import torch

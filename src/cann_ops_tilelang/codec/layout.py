@@ -35,7 +35,7 @@ class ScaleLayout(NamedTuple):
 
 
 def scale_layout(backend: str | None) -> ScaleLayout:
-    """CUDA's is the one that DeepGEMM takes."""
+    """CUDA's packs four scales to a word, as DeepGEMM takes them on SM100 for blocks of one row."""
     return ScaleLayout(torch.int32, 4) if backend == "cuda" else ScaleLayout(torch.int16, 1)
 
 
