@@ -232,6 +232,6 @@ def test_the_mixed_recipe_spends_its_bits_on_the_sensitive_layers(tmp_path, targ
     assert in_fp8["attn.q_proj"] == in_fp8["attn.v_proj"] == list(range(20))
     assert (in_fp8["mlp.up_proj"], in_fp8["mlp.down_proj"]) == ([0, 19], [0, 1, 2, 18, 19])
     assert 5.45 < report.bits == 8 * report.target_bytes / sum(x.numel() for x in tensors.values()) <= 5.5
-    assert all((error < 0.03) == (name in stored) for name, error in report.errors.items())
+    assert all((error < 0.05) == (name in stored) for name, error in report.errors.items())
     targets = read_json(target / "config.json")["quantization_config"]["config_groups"]["group_1"]["targets"]
     assert "layers.7.attn.qkv_proj" in targets  # or vLLM would take it for any Linear

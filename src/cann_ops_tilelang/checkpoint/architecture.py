@@ -62,10 +62,6 @@ class Place(NamedTuple):
         return is_stacked and self.module.endswith(".experts")
 
 
-def is_known(config: Config) -> bool:
-    return config["model_type"] in transformers.CONFIG_MAPPING
-
-
 def build(config: Config, tensors: Mapping[str, Entry]) -> "Architecture | None":
     """Return the model that the config describes, if transformers can build one that these tensors fill."""
     config = copy.deepcopy(config)

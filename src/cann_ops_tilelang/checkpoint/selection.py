@@ -48,10 +48,13 @@ class Model:
         self.is_native = isinstance(config.get("model_type"), str)
         """Whether transformers has the architecture. Where it cannot be asked, it may."""
         if self.is_native and _has_transformers():
-            from cann_ops_tilelang.checkpoint import architecture
+            from transformers import CONFIG_MAPPING
 
-            self.is_native = architecture.is_known(config)
-            self.architecture = architecture.build(config, tensors) if self.is_native else None
+            self.is_native = config["model_type"] in CONFIG_MAPPING
+            if self.is_native:
+                from cann_ops_tilelang.checkpoint import architecture  # which takes seconds to import
+
+                self.architecture = architecture.build(config, tensors)
         self.is_for_transformers = self.is_native or "auto_map" in config
 
         found = names.candidates(tensors.values())
