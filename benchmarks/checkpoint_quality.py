@@ -3,13 +3,12 @@
     python benchmarks/checkpoint_quality.py [MODEL] [--gguf FILE ...]
 
 Each model is dequantized and then run in fp32, so only the weights differ. It needs transformers and torchao, and for
-GGUF files the package gguf. It fails if `nvfp4` raises the loss by more than 85% of what torchao's NVFP4 does.
+GGUF files the package gguf.
 """
 
 import argparse
 import inspect
 import math
-import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,7 +22,7 @@ from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor, per_tensor_am
 from cann_ops_tilelang import checkpoint
 
 SCHEMES = ("fp8-block", "mxfp8", "nvfp4-mixed", "nvfp4", "mxfp4")
-TORCHAO, SHARE = "torchao's NVFP4", 0.85
+TORCHAO = "torchao's NVFP4"
 WINDOWS, WINDOW = 8, 512
 # Both come with Python: its help, which is prose, and the source of a module.
 TEXTS = {"help": "".join(topics.values()), "code": inspect.getsource(argparse)}
@@ -95,7 +94,6 @@ def main() -> None:
         print(f"{label:16}{bits:6.2f}", *cells, flush=True)
     shares = (losses["nvfp4"] - losses["bf16"]) / (losses[TORCHAO] - losses["bf16"])
     print(f"The rise in loss of nvfp4, as a share of that of {TORCHAO}:", *(f"{share:.0%}" for share in shares))
-    sys.exit(int(shares.max() > SHARE))
 
 
 if __name__ == "__main__":

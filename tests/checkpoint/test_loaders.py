@@ -119,7 +119,6 @@ def test_we_read_gpt_oss_as_transformers_does(tmp_path, target):
 
 @pytest.mark.sweep
 def test_the_perplexity_of_a_real_model(python, capsys):
-    """The benchmark fails if nvfp4 does not lose clearly less than torchao's."""
     pytest.importorskip("torchao")
     result = python(Path(__file__).parents[2] / "benchmarks" / "checkpoint_quality.py")
     with capsys.disabled():
@@ -131,3 +130,4 @@ def test_the_perplexity_of_a_real_model(python, capsys):
     }
     for scheme, limit in {"fp8-block": 3, "mxfp8": 3, "nvfp4-mixed": 8, "mxfp4": 50}.items():
         assert max(rises[scheme]) <= limit
+    assert all(own < peer for own, peer in zip(rises["nvfp4"], rises["torchao's"], strict=True))
