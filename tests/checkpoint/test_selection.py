@@ -111,6 +111,14 @@ def test_remote_code_is_not_run_and_only_its_projections_are_quantized(tmp_path,
     assert quantized(checkpoint.quantize(source, target, "mxfp8")) == shapes.keys() - {"layers.0.memory"}
 
 
+def test_without_transformers_a_model_whose_names_mislead_is_refused(tmp_path, target, monkeypatch):
+    monkeypatch.setattr("cann_ops_tilelang.checkpoint.selection._has_transformers", lambda: False)
+    source = model(tmp_path, {"layers.0.attn.wo_b": (128, 128)}, model_type="deepseek_v4")
+    with pytest.raises(ValueError, match=r"pip install 'transformers>=5\.27'.* converts with --scheme fp8-block"):
+        checkpoint.quantize(source, target, "mxfp4")
+    assert checkpoint.quantize(source, target, "deepseek-v4").converted == 1
+
+
 def test_a_bias_shows_that_weights_are_transposed(tmp_path, target):
     source = save(tmp_path / "source", {"h.0.c_attn.weight": weight(32, 96), "h.0.c_attn.bias": torch.ones(96)})
     with pytest.raises(ValueError, match="whose weights are transposed"):

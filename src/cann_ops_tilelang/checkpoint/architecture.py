@@ -275,7 +275,7 @@ class Architecture:
         for module in self._modules.values():
             module._is_hf_initialized = False
         taken = {layer: layer._parameters.pop("weight") for layer in layers if "weight" in layer._parameters}
-        needed = set()
+        needed: set[str] = set()
         while True:
             try:
                 with _quietly(), torch.device("meta"):

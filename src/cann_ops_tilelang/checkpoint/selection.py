@@ -104,9 +104,9 @@ class Model:
             raise Refusal(f"it is a {' '.join([*kinds[:1], 'model'])}, whose weights are transposed")
         if scheme.name == "deepseek-v4" and kinds and not is_deepseek_v4(self.config):
             raise Refusal(f"it is a {kinds[0]} model, and loaders read this layout only for DeepSeek-V4")
-        if self.is_native and not self.architecture and names.mislead(self.config, scheme.is_fp8):
+        if names.mislead(self.config, scheme.is_fp8) and not _has_transformers():
             raise Refusal(
-                "the names of its weights do not tell which can be quantized, and no model of transformers was built; "
+                "the names of its weights do not tell which can be quantized, but transformers can; "
                 "run `pip install 'transformers>=5.27'`"
             )
         if self.architecture and (cause := self.architecture.refusal(scheme)):
