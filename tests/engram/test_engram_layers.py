@@ -6,6 +6,8 @@ import pytest
 import torch
 
 from cann_ops_tilelang import nn
+from cann_ops_tilelang.backends import dry_run
+from cann_ops_tilelang.evaluation import targets
 from cann_ops_tilelang.nn import reference
 
 from ..gradients import assert_matches_float64, leaves
@@ -126,3 +128,12 @@ def test_tables_built_on_the_meta_device_can_be_initialised():
 def test_bad_tables_and_ids_are_refused(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize(("target", "streams"), [("cpu", 65), ("ascend-sim", 9)])
+def test_a_gate_that_could_not_be_trained_is_refused_before_any_kernel(target, streams):
+    gate, arguments = nn.EngramGate(8, streams), (torch.ones(1, streams, 8), torch.ones(1, streams + 1, 8))
+    with targets.running_on(target), dry_run.listing() as wanted:
+        with pytest.raises(NotImplementedError, match=f"stream count of at most {streams - 1}"):
+            gate(*arguments)
+        assert not wanted

@@ -35,6 +35,12 @@ def test_levels_add_tests(project, monkeypatch, level, expected):
     assert project.ran("--backend=cpu", "--backend=ascend-sim") == expected
 
 
+def test_the_tests_of_lower_levels_can_be_left_out(project, monkeypatch):
+    project.write("test_it.py", LEVELS)
+    monkeypatch.setenv("OPS_TILELANG_TEST_LEVEL", "1")
+    assert project.ran("--from-level=1", "--backend=cpu", "--backend=ascend-sim") == ["each[ascend-sim]", "more"]
+
+
 @pytest.mark.parametrize("level", ["3", "", "full", "-1"])
 def test_another_level_is_refused(project, monkeypatch, level):
     monkeypatch.setenv("OPS_TILELANG_TEST_LEVEL", level)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from cann_ops_tilelang import engram
-from cann_ops_tilelang.engram.engram_gate import STREAMS
+from cann_ops_tilelang.engram.engram_gate import BACKWARD_STREAMS, STREAMS
 from cann_ops_tilelang.nn.functional.common import converted, flat, needs_gradient, streams_of
 
 
@@ -29,14 +29,12 @@ def engram_gate(
         residual: With `False` the result is the gated value alone.
     """
     leading, streams, hidden = streams_of("hidden_states", hidden_states)
-    STREAMS.require_for(hidden_states, "engram_gate", streams)
     has_rows = isinstance(kv, Tensor) and kv.ndim == hidden_states.ndim
     per_token = (streams + 1, hidden) if has_rows else ((streams + 1) * hidden,)
     kv = flat(converted("kv", kv, hidden_states.dtype, (*leading, *per_token)), len(per_token))
-    weight_fused = engram.engram_fused_weight(
-        converted("weight_hidden", weight_hidden, torch.float32, (streams, hidden)),
-        converted("weight_embed", weight_embed, torch.float32, (streams, hidden)),
-    )
-    inputs = flat(hidden_states, 2), kv, weight_fused
-    output = engram.engram_gate_fwd(*inputs, eps, clamp_value, needs_gradient(*inputs), residual=residual)[0]
-    return output.view(hidden_states.shape)
+    weight_hidden = converted("weight_hidden", weight_hidden, torch.float32, (streams, hidden))
+    weight_embed = converted("weight_embed", weight_embed, torch.float32, (streams, hidden))
+    is_trained = needs_gradient(hidden_states, kv, weight_hidden, weight_embed)
+    (BACKWARD_STREAMS if is_trained else STREAMS).require_for(hidden_states, "engram_gate", streams)
+    inputs = flat(hidden_states, 2), kv, engram.engram_fused_weight(weight_hidden, weight_embed)
+    return engram.engram_gate_fwd(*inputs, eps, clamp_value, is_trained, residual=residual)[0].view(hidden_states.shape)
