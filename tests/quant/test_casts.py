@@ -113,6 +113,24 @@ def test_given_token_scales_may_be_in_storage_form(tokens, packed, column_major,
             assert_same(ops.per_token_cast_with_precomputed_sf(x, "e4m3", 128, strided, **flags), data)
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_the_transpose_of_square_scales_is_refused_and_not_misread(mode, is_compiled):
+    def cast(x, transposes):
+        data, sf = ops.per_token_cast(x, "e4m3", 128, use_tma_aligned_col_major_sf=True)
+        return data, ops.per_token_cast_with_precomputed_sf(x, "e4m3", 128, sf.T if transposes else sf, True)
+
+    x = torch.randn(4, 512) * torch.tensor([[1], [2], [4], [8]])
+    function = torch.compile(cast, backend="aot_eager") if is_compiled else cast
+    for _ in range(3):  # the CPU replays the third
+        with mode():
+            data, again = function(x, False)
+            assert (again.view(torch.uint8) == data.view(torch.uint8)).float().mean() > 0.99
+            with pytest.raises(ValueError, match="sf is square"):
+                function(x, True)
+    torch.compiler.reset()
+
+
 @pytest.mark.level(1, backend="ascend-sim")
 def test_token_casts_fill_supplied_buffers(device, assert_same):
     x = torch.randn(9, 576).bfloat16().to(device)

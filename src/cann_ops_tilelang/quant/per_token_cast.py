@@ -97,8 +97,14 @@ def per_token_cast_with_precomputed_sf(
 
     `sf` has the shape that `per_token_cast` returns, with any strides. It may also be in the storage form that the
     flags describe: transposed if column-major, then viewed as uint8 if packed. Square fp32 scales have the same shape
-    in both forms, and are always taken as `sf[token, group]`. Their dtype shows e4m3 scales; `use_e4m3_sf` requires it.
+    in both forms, and are always taken as `sf[token, group]`; what may be `sf.T` is then a `ValueError`. Their dtype
+    shows e4m3 scales; `use_e4m3_sf` requires it.
     """
+    if use_tma_aligned_col_major_sf and isinstance(sf, Tensor) and sf.dtype != torch.uint8 and _may_be_transposed(sf):
+        raise ValueError(
+            "sf is square, so its transpose cannot be told from it; pass it as per_token_cast returned it, or pass "
+            "use_tma_aligned_col_major_sf=False for scales that are indexed [token, group]"
+        )
     if use_e4m3_sf and isinstance(sf, Tensor):
         check.dtype("sf with use_e4m3_sf=True", sf, (torch.float8_e4m3fn,))
     arguments = x, fmt, num_per_channels, sf, use_tma_aligned_col_major_sf, round_sf, use_packed_ue8m0
@@ -230,6 +236,16 @@ def _as_words(name: str, sf: Tensor, packed: bool) -> Tensor:
     if sf.ndim != 2 or sf.shape[1] % word.itemsize or not sf.is_contiguous():
         raise ValueError(f"{name} in uint8 must be a contiguous matrix of whole words, got shape {tuple(sf.shape)}")
     return sf.flatten().view(word).view(len(sf), sf.shape[1] // word.itemsize)
+
+
+def _may_be_transposed(sf: Tensor) -> bool:
+    """Tell whether square scales may be CANN's storage form `sf.T`, which would be misread without a word."""
+    if sf.ndim != 2 or sf.shape[0] != sf.shape[1] or sf.shape[0] < 2 or sf.stride(1) != 1:
+        return False
+    # Inference mode keeps no record of views. A compiler cannot ask for that mode, but can for gradients.
+    if not torch.is_grad_enabled() if torch.compiler.is_compiling() else sf.is_inference():
+        return True
+    return sf._base is not None and sf._base.ndim == 2 and sf._base.stride(0) == 1
 
 
 def _as_returned(

@@ -88,7 +88,8 @@ class _Plan(NamedTuple):
         for number, view in self.results:
             tensor = tensors[number]
             if view is not None:
-                tensor = (tensor if tensor.dtype == view[0] else tensor.view(-1).view(view[0])).as_strided(*view[1:])
+                tensor = tensor if tensor.dtype == view[0] else tensor.view(-1).view(view[0])
+                tensor = tensor.as_strided(*view[1:]).detach()  # autograd must not take a result for a view
             results.append(tensor)
         return self.container(results) if self.container else results[0] if results else None
 
