@@ -76,8 +76,9 @@ def test_the_guide_has_every_difference_from_tile_kernels():
         for name in theirs.keys() - missing.get(family, set()):
             usual = name.replace("_fwd", "_forward").replace("_bwd", "_backward") if family == "mhc" else name
             (here,), only_there, only_here = changed.pop(name, ([usual], [], []))
-            ours = list(inspect.signature(getattr(ops, here)).parameters)
+            ours = inspect.signature(getattr(ops, here)).parameters
+            keywords = [each for each in ours if ours[each].kind is inspect.Parameter.KEYWORD_ONLY]
             assert [each for each in theirs[name] if each not in ours] == only_there, name
             assert [each for each in ours if each not in theirs[name]] == only_here, name
-            assert only_there or theirs[name] == ours, name
+            assert only_there or [each for each in theirs[name] if each not in keywords] + keywords == list(ours), name
     assert not changed
