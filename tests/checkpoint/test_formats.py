@@ -113,7 +113,7 @@ def test_a_scale_may_be_in_another_shard(source, tmp_path, target):
     shards = [{name: each for name, each in tensors.items() if ("scale" in name) == is_scale} for is_scale in (1, 0)]
     checkpoint.dequantize(save(tmp_path / "apart", shards, **config), target)
     torch.testing.assert_close(load(target), load(tmp_path / "expected"), rtol=0, atol=0)
-    assert contents(target).keys() == {"config.json", E2M1, INDEX, shard_name(1)}
+    assert contents(target).keys() == {"config.json", INDEX, shard_name(1)}
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)

@@ -1,3 +1,4 @@
+import functools
 import importlib
 from pathlib import Path
 
@@ -17,7 +18,8 @@ def sample(monkeypatch):
     """Return a function that gives a kernel of kernels/ascend_samples.py by name."""
     monkeypatch.syspath_prepend(FOLDER / "kernels")
     samples = importlib.import_module("ascend_samples")
-    return lambda name, *parameters: ascend.kernel(getattr(samples, name))(*parameters)
+    kernel = functools.cache(ascend.kernel)
+    return lambda name, *parameters: kernel(getattr(samples, name))(*parameters)
 
 
 @pytest.fixture(scope="session")

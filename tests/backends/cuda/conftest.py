@@ -1,3 +1,4 @@
+import functools
 import importlib
 import os
 import shutil
@@ -13,7 +14,8 @@ def sample(monkeypatch):
     """Return a function that gives a kernel of kernels/cuda_samples.py by name."""
     monkeypatch.syspath_prepend(Path(__file__).parent / "kernels")
     samples = importlib.import_module("cuda_samples")
-    return lambda name, *parameters: cuda.kernel(getattr(samples, name))(*parameters)
+    kernel = functools.cache(cuda.kernel)
+    return lambda name, *parameters: kernel(getattr(samples, name))(*parameters)
 
 
 @pytest.fixture(scope="session")
