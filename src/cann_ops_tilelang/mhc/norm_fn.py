@@ -169,7 +169,7 @@ def _mhc_gemm_with_sqrsum_forward(
     check.output("sqrsum_splitted", sqrsum_splitted, check.FP32, (1, tokens, 1))
     check.count("n_splits", n_splits)
     LOGITS.require(call, logits)
-    if tokens:
+    if call.is_real and tokens:
         launch_project_forward(call, x=x, fn=fn, out_mul=out_mul_splitted[0, :, 0], sqrsum=sqrsum_splitted[0, :, 0])
 
 
@@ -183,7 +183,7 @@ def _mhc_gemm_with_sqrsum_backward(
     check.output("x_grad", x_grad, (x.dtype,), x.shape)
     check.output("fn_grad", fn_grad, check.FP32, fn.shape)
     LOGITS.require(call, logits)
-    if tokens:
+    if call.is_real and tokens:
         launch_project_backward(
             call,
             out_mul_grad=out_mul_grad[:, 0],
@@ -193,7 +193,7 @@ def _mhc_gemm_with_sqrsum_backward(
             x_grad=x_grad,
             fn_grad=fn_grad,
         )
-    else:
+    elif call.is_real:
         fn_grad.detach().zero_()
 
 
@@ -224,7 +224,7 @@ def _mhc_reduce_partials_and_rmsnorm_forward(
     check.not_negative("rms_eps", rms_eps)
     NORM_LOGITS.require(call, logits)
     SPLITS.require(call, splits)
-    if tokens:
+    if call.is_real and tokens:
         launch_rmsnorm_forward(
             call,
             out_mul_splitted=out_mul_splitted[:, :, 0],
@@ -257,7 +257,7 @@ def _mhc_reduce_partials_and_rmsnorm_backward(
     check.count("rms_group_size", rms_group_size)
     check.not_negative("rms_eps", rms_eps)
     NORM_LOGITS.require(call, logits)
-    if tokens:
+    if call.is_real and tokens:
         launch_rmsnorm_backward(
             call,
             out_grad=out_grad,

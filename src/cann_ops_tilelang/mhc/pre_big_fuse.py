@@ -86,7 +86,7 @@ def _mhc_pre_big_fuse(
     check.count("n_splits", n_splits)
     STREAMS.require(call, streams)
     ROUNDS.require(call, sinkhorn_repeat)
-    if tokens:
+    if call.is_real and tokens:
         launch(
             call,
             gemm_out_mul=gemm_out_mul[0],
