@@ -189,7 +189,7 @@ def _gradient(
     grad_hidden_states, grad_kv, grad_w_partial = _engram_gate_bwd(
         grad_out, *inputs, dot, gate_score, rstd_x, rstd_k, clamp_value, residual
     )
-    return grad_hidden_states, grad_kv, grad_w_partial.sum(0)
+    return grad_hidden_states, grad_kv, grad_w_partial.sum(0) if len(grad_w_partial) > 1 else grad_w_partial.squeeze(0)
 
 
 def _check_inputs(hidden_states: Tensor, kv: Tensor, weight_fused: Tensor, clamp_value: float) -> torch.Size:

@@ -70,19 +70,27 @@ def _mhc_multilayer_recompute(
     if outputs not in (inputs, inputs - 1):
         raise ValueError(f"layer_output_list must have {inputs} or {inputs - 1} tensors, got {outputs}")
 
-    def each(rule: Callable[..., None], name: str, tensors: Sequence[Tensor], length: int, *like: object) -> None:
+    def each(
+        name: str,
+        tensors: Sequence[Tensor],
+        length: int,
+        dtype: torch.dtype,
+        shape: torch.Size,
+        rule: Callable[..., None] = check.tensor,
+    ) -> None:
         if len(tensors) != length:
             raise ValueError(f"{name} must have {length} tensors, got {len(tensors)}")
         for index, tensor in enumerate(tensors):
-            rule(f"{name}[{index}]", tensor, *like)
+            if tensor.dtype != dtype or tensor.shape != shape or not tensor.is_contiguous():  # a name is dear to make
+                rule(f"{name}[{index}]", tensor, (dtype,), shape)
 
     row, mix, matrix = (torch.Size((*leading, *last)) for last in [(hidden,), (streams, 1), (streams, streams)])
-    each(check.tensor, "pre_mix_list", pre_mix_list, inputs, check.FP32, mix)
-    each(check.tensor, "layer_output_list", layer_output_list, outputs, (dtype,), row)
-    each(check.tensor, "post_mix_list", post_mix_list, outputs, check.FP32, mix)
-    each(check.tensor, "comb_mix_list", comb_mix_list, outputs, check.FP32, matrix)
-    each(check.output, "layer_input_list", layer_input_list, inputs, (dtype,), row)
-    each(check.output, "residual_list", residual_list, outputs, (dtype,), shape)
+    each("pre_mix_list", pre_mix_list, inputs, torch.float32, mix)
+    each("layer_output_list", layer_output_list, outputs, dtype, row)
+    each("post_mix_list", post_mix_list, outputs, torch.float32, mix)
+    each("comb_mix_list", comb_mix_list, outputs, torch.float32, matrix)
+    each("layer_input_list", layer_input_list, inputs, dtype, row, check.output)
+    each("residual_list", residual_list, outputs, dtype, shape, check.output)
     STREAMS.require(call, streams)
     LAYERS.require(call, inputs)
     if call.is_real and initial_residual.numel():

@@ -118,7 +118,7 @@ class Limit:
 
     def on(self, backend: str) -> int:
         """Return the limit of one back end."""
-        return {"cpu": self.cpu, "ascend": self.ascend, "cuda": self.cuda}[backend]
+        return self.cpu if backend == "cpu" else self.ascend if backend == "ascend" else self.cuda
 
     def require(self, call: Call, value: int) -> None:
         """Refuse a larger value. A contract does so before its first launch, so that nothing is built in vain."""

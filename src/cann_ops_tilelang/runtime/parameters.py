@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+_CPU = torch.device("cpu")
+
 
 def _is_int(value: object) -> bool:
     return isinstance(value, (int, torch.SymInt, numbers.Integral)) and not isinstance(value, bool)
@@ -80,7 +82,10 @@ def named(positions: dict[str, int], arguments: Sequence[Any]) -> dict[str, Tens
 
 def common_device(positions: dict[str, int], arguments: Sequence[Any]) -> torch.device:
     """Return the device of these tensors, and require that it is one."""
-    devices = [tensor.device for tensor in listed(positions, arguments)]
+    tensors = listed(positions, arguments)
+    if all([tensor.is_cpu for tensor in tensors]):  # which is quicker to tell
+        return _CPU
+    devices = [tensor.device for tensor in tensors]
     for index, device in enumerate(devices):
         if device != devices[0]:
             names = list(named(positions, arguments))

@@ -218,3 +218,22 @@ def test_a_forked_process_has_its_own_copy():
 def test_exhausted_memory_is_pytorchs_error():
     with pytest.raises(torch.OutOfMemoryError):
         memory.empty((1 << 60,), torch.uint8)
+
+
+def test_autograd_adds_into_a_pooled_gradient_in_place():
+    addresses = []
+
+    class Pooled(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.sum()
+
+        @staticmethod
+        def backward(ctx, grad):
+            result = memory.empty((memory.SMALLEST_POOLED,), torch.float32).fill_(1)
+            addresses.append(result.data_ptr())
+            return result
+
+    x = torch.zeros(memory.SMALLEST_POOLED, requires_grad=True)
+    (grad,) = torch.autograd.grad(Pooled.apply(x) + Pooled.apply(x), x)
+    assert (grad.unique().item(), grad.data_ptr() in addresses) == (2, True)

@@ -10,7 +10,7 @@ reading metadata, taking views, `empty`, the two checks below and launching kern
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple, TypeGuard
 
 import torch
@@ -27,6 +27,7 @@ CACHE_LINE = 64
 
 _MOST_PLANS = 256
 _CPU = torch.device("cpu")
+_NOTHING = nullcontext()
 
 _METADATA = {"__get__", "__len__", "dim", "element_size", "is_contiguous", "numel", "size", "stride"}
 # Some of these may copy. A kernel that is given the copy has a tensor that the recording does not know.
@@ -116,6 +117,14 @@ class _Recording(TorchFunctionMode):
         self.is_repeatable &= self.is_paused or is_view or name in _METADATA
         return function(*arguments, **(keywords or {}))
 
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        self.is_paused = True
+        try:
+            yield
+        finally:
+            self.is_paused = False
+
     def number_of(self, address: int) -> int:
         self.is_repeatable &= address in self.numbers
         return self.numbers.get(address, 0)
@@ -158,18 +167,10 @@ def _holds_tensor(value: object) -> bool:
     return any(map(_holds_tensor, value)) if isinstance(value, (tuple, list)) else isinstance(value, Tensor)
 
 
-@contextmanager
-def unwatched() -> Iterator[None]:
+def unwatched() -> AbstractContextManager[None]:
     """Hide from a recording the back end's own steps, which a repetition takes too."""
     recording = _active.recording
-    if recording is None or recording.is_paused:
-        yield
-        return
-    recording.is_paused = True
-    try:
-        yield
-    finally:
-        recording.is_paused = False
+    return _NOTHING if recording is None or recording.is_paused else recording.paused()
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:

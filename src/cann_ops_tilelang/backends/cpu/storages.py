@@ -30,7 +30,9 @@ def can_make_resizable() -> bool:
 def make_resizable(tensor: torch.Tensor) -> None:
     """Let PyTorch resize the storage of a tensor that has just come from `torch.frombuffer`."""
     if fields := _fields():
-        address = tensor.untyped_storage()._cdata
+        # `untyped_storage()` would leave an object that shares the storage, and autograd adds in place only into a
+        # gradient that is its storage's sole owner.
+        address = vars(torch._C)["_storage_address"](tensor)
         ctypes.c_void_p.from_address(address + fields.allocator_offset).value = fields.allocator
         ctypes.c_bool.from_address(address + fields.resizable_offset).value = True
 
