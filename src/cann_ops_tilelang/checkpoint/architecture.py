@@ -42,6 +42,11 @@ _EXPERT_PARTS = (
     {"gate_up_proj": ("gate_proj", "up_proj"), "up_proj": ("up_proj",), "down_proj": ("down_proj",)},
     {"gate_up_proj": ("w1", "w3"), "down_proj": ("w2",)},
 )
+# The sweep over architectures finds these.
+_FAULTS_OF_ONE_SCHEME = {
+    ("bailing_hybrid", "mxfp8"): "in this scheme transformers does not give the results of its dequantized copy",
+    ("hy_v4", "nvfp4-mixed"): "in this scheme transformers loads it with weights of mixed dtypes, and cannot run it",
+}
 
 
 class Place(NamedTuple):
@@ -212,6 +217,8 @@ class Architecture:
             if not scheme.is_fp8 and "compressed-tensors" in methods:
                 return f"in this scheme transformers replaces its {name} by layers that no checkpoint of it fills"
         if not scheme.is_fp8 and (cause := _FAULTS_OF_COMPRESSED_TENSORS.get(self._model.config.model_type)):
+            return cause
+        if cause := _FAULTS_OF_ONE_SCHEME.get((self._model.config.model_type, scheme.name)):
             return cause
         return self._fault_of_any_scheme or (self._fault_of_fp8 if scheme.is_fp8 else "")
 

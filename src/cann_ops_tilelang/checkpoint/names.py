@@ -57,15 +57,20 @@ _TIED_HEADS = {
     "Moonshine": ("proj_out",),
     "BioGpt": ("output_projection",),
 }
+_HEADS_BY_BIAS = {
+    "cls.predictions.bias": _BERT_HEAD,
+    "lm_head.bias": "lm_head.decoder",
+    "generator_lm_head.bias": "generator_lm_head",
+}
 
 # The sweep over architectures finds these.
 _MISLEADING = (
     *("ergo", "falcon", "gpt_neox_japanese", "hrm_text", "lara_mini", "modernbert-decoder", "phimoe", "rwkv"),
-    *("trocr", "xlm", "zamba*"),
+    *("inkling2*", "trocr", "xlm", "zamba*"),
 )
 _MISLEADING_IN_FP8 = ("granitemoe*", "lfm2_moe", "nemotron_h")
 _MISLEADING_OTHERWISE = (
-    *("axk2", "bailing_hybrid", "blt", "ctrl", "gpt_bigcode", "inkling2*", "kimi_linear", "llama4*", "nanochat"),
+    *("axk2", "bailing_hybrid", "blt", "ctrl", "gpt_bigcode", "kimi_linear", "llama4*", "nanochat"),
     *("deepseek_v4", "recurrent_gemma", "xlnet", "xlstm"),
 )
 
@@ -160,7 +165,7 @@ def kept_modules(tensors: Iterable[Entry], quantized: set[str]) -> set[str]:
 def tied_heads(config: Config, tensors: Mapping[str, Entry]) -> list[str]:
     architectures = str(config.get("architectures"))
     heads = [head for part, heads in _TIED_HEADS.items() if part in architectures for head in heads]
-    return [*heads, _BERT_HEAD] if "cls.predictions.bias" in tensors else heads
+    return heads + [head for bias, head in _HEADS_BY_BIAS.items() if bias in tensors]
 
 
 def mislead(config: Config, is_fp8: bool) -> bool:
