@@ -53,9 +53,8 @@ def operator(
 
         def check_overlap(arguments: Sequence[Any]) -> None:
             every = listed(tensors, arguments)
-            if not are_apart(
-                [each.data_ptr() for each in every], map(extent, every)
-            ):  # that is usual, and far cheaper to tell
+            # Tensors that lie apart are usual, and far cheaper to tell than those that interleave.
+            if not are_apart([each.data_ptr() for each in every], map(extent, every)):
                 refuse_overlap(named(written, arguments), named(tensors, arguments))
 
         pairs = [position for key, position in positions.items() if types[key] in PAIRS]
