@@ -28,23 +28,26 @@ def replacing(arguments, target, change):
     return map_tensors(lambda name, tensor: change(tensor) if name == target else tensor, arguments)
 
 
+def is_free(operator, name, what):
+    return what in operator.free.get(name.partition(".")[0], ())
+
+
+CHANGES = {
+    "none": (lambda tensor: None, (TypeError, ValueError)),
+    "no tensor": (lambda tensor: tensor.shape, TypeError),
+    "dtype": (lambda tensor: torch.zeros(tensor.shape, dtype=torch.float64), TypeError),
+    "rank": (lambda tensor: tensor[(None,) * 6], ValueError),
+    "device": (lambda tensor: tensor.to("meta"), ValueError),
+}
+
+
 @each_operator
-@pytest.mark.parametrize(
-    ("change", "error"),
-    [
-        (lambda tensor: None, (TypeError, ValueError)),
-        (lambda tensor: tensor.shape, TypeError),
-        (lambda tensor: torch.zeros(tensor.shape, dtype=torch.float64), TypeError),
-        (lambda tensor: tensor[(None,) * 6], ValueError),
-        (lambda tensor: tensor.to("meta"), ValueError),
-    ],
-    ids=["none", "no tensor", "dtype", "rank", "device"],
-)
-def test_each_tensor_is_checked(operator, change, error, assert_same):
-    arguments = valid_arguments(operator)
+@pytest.mark.parametrize("what", CHANGES)
+def test_each_tensor_is_checked(operator, what, assert_same):
+    arguments, (change, error) = valid_arguments(operator), CHANGES[what]
     operator.function(**arguments)  # a plan for the valid call must not serve the others
     before = [tensor.clone() for _, tensor in tensors(arguments)]
-    for name, _ in tensors(arguments):
+    for name in [name for name, _ in tensors(arguments) if not is_free(operator, name, what)]:
         with pytest.raises(error, match=f"{argument_of(name)}|device meta"):
             operator.function(**replacing(arguments, name, change))
     assert_same([tensor for _, tensor in tensors(arguments)], before)
@@ -54,7 +57,7 @@ def test_each_tensor_is_checked(operator, change, error, assert_same):
 def test_a_tensor_that_disagrees_with_the_others_is_refused(operator):
     arguments = valid_arguments(operator)
     sized = {name for name, tensor in tensors(arguments) if tensor.numel() > 1}  # a single number fixes no shape
-    for name in [name for name, _ in tensors(arguments) if sized - {name}]:
+    for name in [name for name, _ in tensors(arguments) if sized - {name} and not is_free(operator, name, "last size")]:
         with pytest.raises(ValueError, match="must have shape"):
             operator.function(**replacing(arguments, name, lambda tensor: torch.cat([tensor, tensor], -1)))
     assert operator.outputs(arguments, operator.function(**arguments))

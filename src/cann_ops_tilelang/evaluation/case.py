@@ -3,18 +3,20 @@
 import dataclasses
 import itertools
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from cann_ops_tilelang.runtime.call import BACKENDS, Limit
 
 Arguments = dict[str, Any]
 Parameters = Mapping[str, Any]
 Layout = Literal["dense", "spaced", "transposed"]
+Freedom = Literal["none", "dtype", "rank", "last size"]
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
@@ -127,11 +129,13 @@ class Operator:
     formula: Callable[..., Any] | None = None
     """The rival in benchmarks, where that is not the reference: plain fp32, as a competent user would write it."""
     results: Sequence[str] = ()
-    """The names of the tensors returned."""
+    """The names of the tensors returned, or the one name of a list of them."""
     writes: Sequence[str] = ()
     """The arguments that are overwritten."""
     updates: Sequence[str] = ()
     """The arguments that are read and written."""
+    free: Mapping[str, Collection[Freedom]] = dataclasses.field(default_factory=dict)
+    """What about a tensor argument may change alone, and leave the call valid. The tests refuse every other change."""
     partials: Sequence[str] = ()
     """The outputs of which only the sum over axis 0 is defined."""
     tolerance: float | None = None
@@ -157,6 +161,8 @@ class Operator:
 
     def outputs(self, arguments: Arguments, returned: Any) -> dict[str, Tensor | None]:
         """Name everything that a call produced."""
+        if isinstance(returned, list):  # its one name stands for all its tensors
+            return {f"{self.results[0]}.{index}": result for index, result in enumerate(tree_leaves(returned))}
         results = () if returned is None else returned if isinstance(returned, tuple) else (returned,)
         named = dict(zip(self.results, results, strict=True))
         return named | dict(tensors({name: arguments[name] for name in (*self.writes, *self.updates)}))
