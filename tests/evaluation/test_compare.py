@@ -138,3 +138,26 @@ def test_a_seed_and_a_case_fix_the_inputs():
     assert torch.equal(case.arguments(3)["x"], case.arguments(3)["x"])
     assert not torch.equal(case.arguments(3)["x"], case.arguments(4)["x"])
     assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "count", "step", "passes"),
+    [
+        ("data", torch.float8_e4m3fn, 3, 0x01, True),
+        ("data", torch.float8_e4m3fn, 40, 0x01, False),
+        ("data", torch.float8_e4m3fn, 1, 0x02, False),
+        ("data", torch.float8_e4m3fn, 1, 0x80, False),
+        ("data", torch.int8, 3, 0x10, True),
+        ("data", torch.int8, 1, 0x20, False),
+        ("sf", torch.int16, 1, 0x01, False),
+        ("sf", torch.float32, 1024, 0x02, True),
+        ("sf", torch.float32, 40, 0x4000, False),
+        ("sf", torch.float32, 1, 0x800000, False),
+    ],
+)
+def test_a_fused_cast_may_have_only_a_few_neighbouring_codes(name, dtype, count, step, passes):
+    expected = torch.full((1024 * dtype.itemsize,), 0x33, dtype=torch.uint8).view(dtype)
+    actual = expected.clone()
+    compare.bits(actual)[:count] += step
+    operator = dataclasses.replace(MX, fuses_cast=True, block=None)
+    assert (compare.judge(operator, {}, name, actual, expected) == "") == passes

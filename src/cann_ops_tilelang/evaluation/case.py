@@ -130,10 +130,14 @@ class Operator:
     """The rival in benchmarks, where that is not the reference: plain fp32, as a competent user would write it."""
     results: Sequence[str] = ()
     """The names of the tensors returned, or the one name of a list of them."""
+    unpack: Callable[[Arguments, Any], dict[str, Any]] | None = None
+    """Names the new tensors in what a call returned, where that is nested or depends on the arguments."""
     writes: Sequence[str] = ()
     """The arguments that are overwritten."""
     updates: Sequence[str] = ()
     """The arguments that are read and written."""
+    optional_updates: Sequence[str] = ()
+    """Likewise, but only some variants pass them, and no benchmark."""
     free: Mapping[str, Collection[Freedom]] = dataclasses.field(default_factory=dict)
     """What about a tensor argument may change alone, and leave the call valid. The tests refuse every other change."""
     partials: Sequence[str] = ()
@@ -144,6 +148,8 @@ class Operator:
     """Whether an NPU uses the platform's matmul, whose mode may round the operands. Its tolerance is then 1e-6."""
     decodes: bool = False
     """Whether the outputs are decoded values, in which all NaNs count as the same."""
+    fuses_cast: bool = False
+    """Whether `data` and `sf` are a cast of inexact values, so that a few codes may be the reference's neighbours."""
     streaming: bool = False
     block: Callable[[Arguments, str, Tensor, tuple[int, ...]], tuple[int, ...]] | None = None
     """Gives the block of an element, from the arguments and the output's name, tensor and index."""
@@ -164,8 +170,10 @@ class Operator:
         if isinstance(returned, list):  # its one name stands for all its tensors
             return {f"{self.results[0]}.{index}": result for index, result in enumerate(tree_leaves(returned))}
         results = () if returned is None else returned if isinstance(returned, tuple) else (returned,)
-        named = dict(zip(self.results, results, strict=True))
-        return named | dict(tensors({name: arguments[name] for name in (*self.writes, *self.updates)}))
+        named: dict[str, Any]
+        named = self.unpack(arguments, returned) if self.unpack else dict(zip(self.results, results, strict=True))
+        changed = *self.writes, *self.updates, *filter(arguments.__contains__, self.optional_updates)
+        return named | dict(tensors({name: arguments[name] for name in changed}))
 
     def overwrites(self, name: str) -> bool:
         """Tell whether the tensor of this name is written without being read."""
@@ -173,7 +181,7 @@ class Operator:
 
     def changes(self, name: str) -> bool:
         """Tell whether the tensor of this name is written at all."""
-        return self.overwrites(name) or name in self.updates
+        return self.overwrites(name) or name in (*self.updates, *self.optional_updates)
 
 
 @dataclass(frozen=True)

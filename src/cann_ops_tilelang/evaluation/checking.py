@@ -61,7 +61,7 @@ def _call(
     def place(name: str, tensor: Tensor) -> Tensor:
         if operator.overwrites(name):
             return fences.empty(tensor.shape, tensor.dtype, device)
-        return fences.place(tensor, device, "dense" if name in operator.updates else layout)
+        return fences.place(tensor, device, "dense" if operator.changes(name) else layout)
 
     placed = map_tensors(place, arguments)
     with allocating_with(fences.empty):

@@ -17,6 +17,10 @@ _SMALL = 1 << 14
 # `diff` is a mean, in which one wrong element can hide. None may be further off than this share of its own size plus
 # the tensor's typical size.
 _OUTLIER = 2.0**-7
+# Of a fused cast's codes, a few and one in `_RARE` may be a step off. Where a block's maximum rounds the other way, its
+# scale may double, which one block in millions does. So one code or scale in `_SMALL` may be further off.
+_FEW_CODES, _RARE = 16, 1 << 12
+_SCALE_NOISE = 2.0**-18
 
 
 @dataclass(frozen=True)
@@ -89,7 +93,12 @@ def judge(operator: Operator, arguments: Arguments, name: str, actual: Tensor | 
         return "" if actual is expected else f"{name} is {'missing' if actual is None else 'there, expected None'}"
     if name in operator.partials and actual.dtype == expected.dtype:
         actual, expected = actual.double().sum(0).float(), expected.double().sum(0).float()
-    found = mismatch(actual, expected, operator.tolerance, operator.decodes)
+    if operator.fuses_cast and name in ("data", "sf"):
+        found = _cast_mismatch(actual, expected)
+    else:
+        found = mismatch(
+            actual, expected, operator.tolerance if expected.is_floating_point() else None, operator.decodes
+        )
     if found is None:
         return ""
     if found.index is None:
@@ -100,6 +109,32 @@ def judge(operator: Operator, arguments: Arguments, name: str, actual: Tensor | 
     element = mx_arguments.element_format("dst_type", arguments["dst_type"]) if "dst_type" in arguments else E2M1
     got, wanted = (_show(tensor[found.index], name, element) for tensor in (actual, expected))
     return f"{name}: {found.reason}; the first is {place}: got {got}, expected {wanted}"
+
+
+def _cast_mismatch(actual: Tensor, expected: Tensor) -> Mismatch | None:
+    """Compare the codes or scales of values whose last bits differ, a few of which then round the other way."""
+    found = mismatch(actual, expected)
+    if found is None or found.index is None:
+        return found
+    if actual.dtype == torch.float32:
+        error = ((actual - expected) / expected).abs_().nan_to_num_(math.inf)
+        error.masked_fill_(bits(actual) == bits(expected), 0)
+        is_off, is_far = error > _SCALE_NOISE, error > _OUTLIER
+    elif actual.itemsize == 1:
+        steps = (_ranks(actual) - _ranks(expected)).abs_().amax(0)
+        is_off, is_far = steps > 0, steps > 1
+    else:
+        is_off = is_far = actual != expected
+    if int(is_far.sum()) > actual.numel() // _SMALL:
+        return _located(is_far, "are far off")
+    return _located(is_off, "differ") if int(is_off.sum()) > _FEW_CODES + actual.numel() // _RARE else None
+
+
+def _ranks(codes: Tensor) -> Tensor:
+    """Number e4m3 or e2m1 codes in the order of their values. A new first axis has those of each byte."""
+    byte = codes.view(torch.uint8).short()
+    fields, sign = (torch.stack([byte & 15, byte >> 4]), 8) if codes.dtype == torch.int8 else (byte[None], 128)
+    return fields.where(fields < sign, sign - fields)
 
 
 def _located(wrong: Tensor, what: str) -> Mismatch:

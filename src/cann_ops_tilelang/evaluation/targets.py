@@ -12,7 +12,7 @@ from cann_ops_tilelang.backends import compiler
 from cann_ops_tilelang.backends.cpu import isa
 from cann_ops_tilelang.backends.cuda.launch import architecture
 from cann_ops_tilelang.backends.simulation import simulate
-from cann_ops_tilelang.quant.reference import scales_as_on
+from cann_ops_tilelang.codec.reference import scales_as_on
 
 TARGETS = ("cpu", "ascend", "ascend-sim", "cuda", "cuda-sim")
 DEVICE_TYPES = {"ascend": "npu", "cuda": "cuda"}

@@ -4,15 +4,10 @@ They are written for plainness, and by other methods than the kernels: rounding 
 in float64, and exponents come from `frexp`.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cann_ops_tilelang import config
 from cann_ops_tilelang.codec import layout, recipes
 from cann_ops_tilelang.codec.formats import (
     E2M1,
@@ -25,26 +20,10 @@ from cann_ops_tilelang.codec.formats import (
     Rounding,
 )
 from cann_ops_tilelang.codec.quantized import QuantTensor
+from cann_ops_tilelang.codec.reference import scale_layout
 from cann_ops_tilelang.quant import mx_arguments
 from cann_ops_tilelang.quant.cast_back import OUTPUT_DTYPES
 from cann_ops_tilelang.quant.reference_elements import decode, encode, magnitudes, uniform_numbers
-
-_backend: ContextVar[str | None] = ContextVar("backend", default=None)
-
-
-@contextmanager
-def scales_as_on(backend: str) -> Iterator[None]:
-    """Lay out new scales as this back end does. Otherwise the layout is the simulated back end's, or the CPU's."""
-    token = _backend.set(backend)
-    try:
-        yield
-    finally:
-        _backend.reset(token)
-
-
-def scale_layout() -> layout.ScaleLayout:
-    """Return the layout in force."""
-    return layout.scale_layout(config.thread_state.simulated or _backend.get())
 
 
 def per_block_cast(

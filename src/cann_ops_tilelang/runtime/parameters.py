@@ -44,6 +44,7 @@ RULES: dict[object, Rule] = {
     int: Rule("an int", int, _is_int),
     int | None: Rule("an int or None", NoneType, _is_int),
     float: Rule("a real number", float, _is_real),
+    float | None: Rule("a real number or None", NoneType, _is_real),
     str: Rule("a string", str, lambda value: isinstance(value, str)),
     tuple[int, int]: Rule("a pair of ints", None, _is_int_list),
     tuple[int, int] | None: Rule("a pair of ints or None", NoneType, _is_int_list),

@@ -47,7 +47,7 @@ class Parameters:
 
 
 @dataclass(frozen=True)
-class _Operands:
+class Operands:
     """The kernel's parameters, and its buffers in UB."""
 
     cast: Cast
@@ -77,28 +77,49 @@ def parameters(cast: Cast) -> Parameters:
 @T.macro
 def run(target: Parameters, core: Expr, producer: Producer) -> None:
     """Cast one core's tiles."""
-    cast = target.cast
-    writes_scales = cast.writes != "values" and not cast.has_given_scales
-    tables = scales.allocate(cast, target.tensor_scale)
-    result_shape = cast.chunk[ROWS], cast.chunk[COLUMNS] // _per_entry(cast)
-    result_ub = None if cast.writes == "scales" else T.alloc_shared(result_shape, _result_dtype(cast))
-    operands = _Operands(cast, target.result, target.limits, producer, tables, result_ub)
+    cast, operands = target.cast, allocate(target, producer)
     T.annotate_buffer_versions(operands.versions())
     # Tiles follow the words of the target, as if it were being read.
-    grid = decoders.Reader(tables.window, 1, None, None, None)
+    grid = decoders.Reader(operands.tables.window, 1, None, None, None)
 
     down, across = T.ceildiv(target.period, cast.tile[ROWS]), T.ceildiv(producer.columns, cast.tile[COLUMNS])
     for index in T.Persistent([target.batches * down * across], target.cores, core, group_size=1, num_stages=STAGES):
-        if cast.writes != "scales":
-            T.assume_no_conflict(target.result)
-        if writes_scales:
-            T.assume_no_conflict(target.sf)
-        tile = decoders.locate(grid, index, target.period, producer.columns)
-        if cast.has_given_scales:
-            scales.fetch(tables, target.sf, tile)
-        (_cast_at_once if cast.chunk == cast.tile else _cast_in_chunks)(operands, tile)
-        if writes_scales:
-            scales.send(tables, target.sf, tile)
+        assume_no_conflict(target)
+        cast_tile(target, operands, decoders.locate(grid, index, target.period, producer.columns))
+
+
+@T.macro
+def allocate(target: Parameters, producer: Producer) -> Operands:
+    """Allocate the buffers for `cast_tile`."""
+    cast = target.cast
+    tables = scales.allocate(cast, target.tensor_scale)
+    result_shape = cast.chunk[ROWS], cast.chunk[COLUMNS] // _per_entry(cast)
+    result_ub = None if cast.writes == "scales" else T.alloc_shared(result_shape, _result_dtype(cast))
+    return Operands(cast, target.result, target.limits, producer, tables, result_ub)
+
+
+@T.macro
+def assume_no_conflict(target: Parameters) -> None:
+    """Tell the scheduler that the turns of a loop write different tiles."""
+    if target.cast.writes != "scales":
+        T.assume_no_conflict(target.result)
+    if _writes_scales(target.cast):
+        T.assume_no_conflict(target.sf)
+
+
+@T.macro
+def cast_tile(target: Parameters, operands: Operands, tile: Tile) -> None:
+    """Cast one tile, and copy its results to GM."""
+    cast = target.cast
+    if cast.has_given_scales:
+        scales.fetch(operands.tables, target.sf, tile)
+    (_cast_at_once if cast.chunk == cast.tile else _cast_in_chunks)(operands, tile)
+    if _writes_scales(cast):
+        scales.send(operands.tables, target.sf, tile)
+
+
+def _writes_scales(cast: Cast) -> bool:
+    return cast.writes != "values" and not cast.has_given_scales
 
 
 def _result_dtype(cast: Cast) -> str:
@@ -106,7 +127,7 @@ def _result_dtype(cast: Cast) -> str:
 
 
 @T.macro
-def _first_pass(operands: _Operands, chunk: Tile, block_row: Expr) -> None:
+def _first_pass(operands: Operands, chunk: Tile, block_row: Expr) -> None:
     producer = operands.producer
     peaks.find(producer.source, chunk, block_row, operands.tables.peaks_ub)
     if operands.cast.has_digests:
@@ -114,7 +135,7 @@ def _first_pass(operands: _Operands, chunk: Tile, block_row: Expr) -> None:
 
 
 @T.macro
-def _cast_at_once(operands: _Operands, tile: Tile) -> None:
+def _cast_at_once(operands: Operands, tile: Tile) -> None:
     cast, producer, tables = operands.cast, operands.producer, operands.tables
     producer.fetch(tile)
     with T.SimdVF():
@@ -131,7 +152,7 @@ def _cast_at_once(operands: _Operands, tile: Tile) -> None:
 
 
 @T.macro
-def _cast_in_chunks(operands: _Operands, tile: Tile) -> None:
+def _cast_in_chunks(operands: Operands, tile: Tile) -> None:
     cast, producer, tables = operands.cast, operands.producer, operands.tables
     across = T.ceildiv(tile.width, cast.chunk[COLUMNS]) if cast.chunk[COLUMNS] < cast.tile[COLUMNS] else 1
     chunks = T.ceildiv(tile.height, cast.chunk[ROWS]) * across
@@ -173,14 +194,14 @@ def _per_entry(cast: Cast) -> int:
 
 
 @T.macro
-def _send(operands: _Operands, chunk: Tile) -> None:
+def _send(operands: Operands, chunk: Tile) -> None:
     per_entry = _per_entry(operands.cast)
     row, start, count = chunk.rows_before + chunk.top, chunk.left // per_entry, chunk.width // per_entry
     T.copy(operands.result_ub[: chunk.height, :count], operands.result[row : row + chunk.height, start : start + count])
 
 
 @T.macro
-def _encode(operands: _Operands, chunk: Tile, block_row: Expr) -> None:
+def _encode(operands: Operands, chunk: Tile, block_row: Expr) -> None:
     """The second pass, over a chunk that starts in this row of its tile's blocks."""
     cast, tables, result_ub = operands.cast, operands.tables, operands.result_ub
     zero = S.vdup(0.0, "bfloat16")

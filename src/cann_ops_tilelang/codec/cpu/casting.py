@@ -60,10 +60,11 @@ def run(target: Parameters, task: V.Expr, produce: Producer) -> None:
     """Cast one tile."""
     sizes = target.period, target.columns, target.block_rows, target.tile_rows, target.tile_columns
     tile = tiles.locate(target.cast, task, *sizes)
-    produce(tile, partial(_quantize, target, tile))
+    produce(tile, partial(quantize, target, tile))
 
 
-def _quantize(target: Parameters, tile: Tile, values: Values) -> None:
+def quantize(target: Parameters, tile: Tile, values: Values) -> None:
+    """Cast a tile whose values are in memory."""
     operands = Operands(
         values, target.data, target.sf, target.columns, target.bound, target.bypasses_cache, target.tensor_scale
     )
