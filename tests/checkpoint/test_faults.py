@@ -26,7 +26,7 @@ def point(source, shard, tensor=UP):
 @pytest.mark.parametrize(
     ("damage", "error", "message"),
     [
-        (lambda source: truncate(source / shard_name(2), -1), ValueError, f"{shard_name(2)} is truncated"),
+        (lambda source: truncate(source / shard_name(2), -1), ValueError, "2.safetensors is trunc.* layers.2.up.w"),
         (lambda source: truncate(source / shard_name(2), 20), ValueError, f"{shard_name(2)} is truncated"),
         (lambda source: truncate(source / shard_name(2), 0), ValueError, f"{shard_name(2)} is truncated"),
         (lambda source: (source / shard_name(1)).write_text("version https://git-lfs"), ValueError, "git lfs pull"),

@@ -106,8 +106,8 @@ def _write_shards(plan: Plan, target: Target, pending: list[str], ranks: Ranks, 
             return
         squares: dict[str, list[tuple[float, float]]] = defaultdict(list)
         pieces = [(step, piece) for step in plan.shards[shard] for piece in step.pieces()]
-        with target.writing(shard) as writer, _workers() as workers:
-            _measure(plan.shards[shard], workers, maxima)
+        with target.writing(shard) as writer, worker_pool() as workers:
+            measure(plan.shards[shard], workers, maxima)
             futures = [(step.tensor.name, workers.submit(step.run, piece, writer, maxima)) for step, piece in pieces]
             for name, future in futures:
                 nbytes, sums = future.result()
@@ -119,7 +119,7 @@ def _write_shards(plan: Plan, target: Target, pending: list[str], ranks: Ranks, 
         target.acknowledge(shard, {name: _relative_error(sums) for name, sums in squares.items()})
 
 
-def _measure(steps: list[Step], workers: ThreadPoolExecutor, maxima: Maxima) -> None:
+def measure(steps: list[Step], workers: ThreadPoolExecutor, maxima: Maxima) -> None:
     """Read once beforehand the weights that have a scale for the whole tensor."""
     weights = {peer.name: peer for step in steps for peer in step.peers if peer.name not in maxima}
     futures = {
@@ -130,7 +130,7 @@ def _measure(steps: list[Step], workers: ThreadPoolExecutor, maxima: Maxima) -> 
 
 
 @contextmanager
-def _workers() -> Iterator[ThreadPoolExecutor]:
+def worker_pool() -> Iterator[ThreadPoolExecutor]:
     """Give threads that each run kernels alone: most of a piece's time is the system's, which OpenMP would wait out."""
     threads = torch.get_num_threads()
     count = min(config.cpu_threads() + _WAITING_WORKERS, _MOST_WORKERS)

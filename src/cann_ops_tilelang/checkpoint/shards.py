@@ -23,7 +23,7 @@ DTYPES = FLOATS | {"F8_E4M3": torch.float8_e4m3fn} | dict.fromkeys(("F8_E8M0", "
 """The types that are computed with, by their names in a header. Tensors of any other are only copied."""
 
 _PAGE, _LARGE = 4096, 256 << 10
-_LENGTH_BYTES = 8
+_LENGTH_BYTES, _LONGEST_HEADER = 8, 100_000_000  # as the format has them
 _METADATA = "__metadata__"
 _LFS_POINTER = b"version https://git-lfs"
 
@@ -104,7 +104,8 @@ def read_header(path: Path) -> tuple[dict[str, str], list[Stored]]:
         except SafetensorError as error:
             if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
                 raise ValueError(f"{path} is only a pointer to the weights; run `git lfs pull`") from None
-            raise ValueError(f"{path} is truncated, damaged or no safetensors file: {error}") from error
+            cause = _where_it_ends(path) or error
+            raise ValueError(f"{path} is truncated, damaged or no safetensors file: {cause}") from error
         header = json.loads(file.read(int.from_bytes(file.read(_LENGTH_BYTES), "little")))
         data_start = file.tell()
     metadata, tensors = header.pop(_METADATA, None) or {}, []
@@ -112,6 +113,17 @@ def read_header(path: Path) -> tuple[dict[str, str], list[Stored]]:
         start, end = fields["data_offsets"]
         tensors.append(Stored(name, fields["dtype"], tuple(fields["shape"]), end - start, path, data_start + start))
     return metadata, sorted(tensors, key=lambda tensor: tensor.offset)
+
+
+def _where_it_ends(path: Path) -> str:
+    """Name the first tensor that a file is too short for, if its header is whole."""
+    with path.open("rb") as file, suppress(ValueError, TypeError, LookupError, AttributeError, RecursionError):
+        length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
+        header = json.loads(file.read(length if length <= _LONGEST_HEADER else 0))
+        ends = {name: fields["data_offsets"][1] for name, fields in header.items() if name != _METADATA}
+        size = path.stat().st_size - file.tell()
+        return f"it ends inside {min((end, name) for name, end in ends.items() if end > size)[1]}"
+    return ""
 
 
 class Layout:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cann_ops_tilelang.checkpoint.configs import CONFIG, Config, read_object
 from cann_ops_tilelang.checkpoint.files import Files
@@ -56,7 +56,7 @@ def open_source(source: str | os.PathLike[str]) -> Source:
     """Read the headers of a model in a folder, or of one on the Hugging Face hub, which is downloaded first."""
     folder = Path(source).expanduser()
     if is_download := not folder.exists():
-        folder = _download(source)
+        folder = download(source)
     if not folder.is_dir():
         raise ValueError(f"{folder} is a file; give the model's folder, which holds {CONFIG}")
     if (folder / STAGING).exists() and not (folder / CONFIG).exists():
@@ -82,18 +82,23 @@ def _listed(value: object) -> list[object]:
     return value if isinstance(value, list) else []
 
 
-def _download(name: str | os.PathLike[str]) -> Path:
+def download(name: str | os.PathLike[str], subfolder: str = "", **options: Any) -> Path:
+    """Return the hub's snapshot of a model, or of one `subfolder` of it. `options` are those of `snapshot_download`."""
     from huggingface_hub import snapshot_download, try_to_load_from_cache
     from huggingface_hub.errors import LocalEntryNotFoundError
 
     if not isinstance(name, str) or name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise FileNotFoundError(f"there is no folder {name}")
+    inside = f"{subfolder}/" if subfolder else ""
+    patterns = {"allow_patterns": [f"{inside}*"], "ignore_patterns": [inside + each for each in _OTHER_FORMATS]}
     try:
-        return Path(snapshot_download(name, ignore_patterns=list(_OTHER_FORMATS)))
+        return Path(snapshot_download(name, **patterns | options))
     except Exception as error:  # those of the hub and of its HTTP client have no common class
         # Offline, the hub's client refuses a snapshot that lacks any file. transformers fetches only those it needs.
-        if isinstance(error, LocalEntryNotFoundError) and isinstance(path := try_to_load_from_cache(name, CONFIG), str):
-            return Path(path).parent
+        if isinstance(error, LocalEntryNotFoundError):
+            path = try_to_load_from_cache(name, inside + CONFIG, options.get("cache_dir"), options.get("revision"))
+            if isinstance(path, str):
+                return Path(path).parents[len(Path(inside).parts)]
         raise OSError(f"there is no folder {name}, and no such model could be downloaded: {error}") from error
 
 
