@@ -114,6 +114,7 @@ def test_nothing_large_is_allocated_but_the_results(operator):
     allocated = sum(max(event.self_cpu_memory_usage, 0) for event in trace.events())
     results = sum(each.nbytes for name, each in outputs.items() if name.partition(".")[0] in operator.results)
     scratch = torch.get_num_threads() * 4 * 4096 * 4 + 64  # one weight gradient for each thread
+    scratch += operator.scratch(arguments) if operator.scratch else 0
     assert results <= allocated <= results + scratch
 
 

@@ -2,7 +2,7 @@
 
 # The rest is written by scripts/generate_exports.py.
 
-from cann_ops_tilelang import checkpoint, config, engram, mhc, nn, quant
+from cann_ops_tilelang import checkpoint, config, engram, linear, mhc, nn, quant
 from cann_ops_tilelang.backends.cpu.memory import release_memory
 from cann_ops_tilelang.backends.simulation import simulate
 from cann_ops_tilelang.engram import (
@@ -11,6 +11,13 @@ from cann_ops_tilelang.engram import (
     engram_gate_fwd,
     engram_grad_w_reduce,
     engram_hash,
+)
+from cann_ops_tilelang.linear import (
+    grouped_linear,
+    grouped_linear_backward,
+    grouped_linear_weight_backward,
+    quantized_linear,
+    quantized_linear_backward,
 )
 from cann_ops_tilelang.mhc import (
     expand_to_mhc_backward,
@@ -71,6 +78,10 @@ __all__ = [
     "engram_hash",
     "expand_to_mhc_backward",
     "expand_to_mhc_forward",
+    "grouped_linear",
+    "grouped_linear_backward",
+    "grouped_linear_weight_backward",
+    "linear",
     "mhc",
     "mhc_fn_normw_merge_backward",
     "mhc_fn_normw_merge_forward",
@@ -105,6 +116,8 @@ __all__ = [
     "per_token_cast_with_precomputed_sf",
     "per_token_cast_with_sf_only",
     "quant",
+    "quantized_linear",
+    "quantized_linear_backward",
     "release_memory",
     "simulate",
     "simulate_kernel",

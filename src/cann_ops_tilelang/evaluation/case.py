@@ -153,6 +153,8 @@ class Operator:
     streaming: bool = False
     block: Callable[[Arguments, str, Tensor, tuple[int, ...]], tuple[int, ...]] | None = None
     """Gives the block of an element, from the arguments and the output's name, tensor and index."""
+    scratch: Callable[[Arguments], int] | None = None
+    """Gives the most bytes that a call on the CPU allocates beside its results, where that grows with the tokens."""
     dtype: str = "bf16"
     """That of the main input, where a variant names none."""
 

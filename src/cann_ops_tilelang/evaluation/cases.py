@@ -5,10 +5,11 @@ from collections.abc import Iterable
 
 from cann_ops_tilelang.engram import cases as engram
 from cann_ops_tilelang.evaluation.case import Case, Operator
+from cann_ops_tilelang.linear import cases as linear
 from cann_ops_tilelang.mhc import cases as mhc
 from cann_ops_tilelang.quant import cases as quant
 
-OPERATORS = {operator.name: operator for family in (engram, mhc, quant) for operator in family.OPERATORS}
+OPERATORS = {operator.name: operator for family in (engram, mhc, quant, linear) for operator in family.OPERATORS}
 
 
 def operators(names: Iterable[str] = ()) -> list[Operator]:

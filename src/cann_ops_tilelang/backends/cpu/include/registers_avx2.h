@@ -75,6 +75,15 @@ TL_INLINE Octets lookup(const int8_t* table, Octets index) {
 }
 TL_INLINE bool has_negative(Octets a) { return _mm256_movemask_epi8((__m256i)a); }
 
+TL_INLINE Int pair_products(Halves a, Halves b) { return (Int)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
+TL_INLINE Octets shuffle_within_parts(Octets a, Octets index) {
+  return (Octets)_mm256_shuffle_epi8((__m256i)a, (__m256i)index);
+}
+TL_INLINE Shorts half_of(Halves a, bool is_second) {
+  return (Shorts)(is_second ? _mm256_extracti128_si256((__m256i)a, 1) : _mm256_castsi256_si128((__m256i)a));
+}
+TL_INLINE void pin(Int& a) { asm("" : "+v"(a)); }
+
 TL_INLINE void stream(void* address, Int a) { _mm256_stream_si256((__m256i*)address, (__m256i)a); }
 TL_INLINE void stream(void* address, Shorts a) { _mm_stream_si128((__m128i*)address, (__m128i)a); }
 TL_INLINE void stream(void* address, Bytes a) { _mm_stream_si64((long long*)address, (int64_t)a); }

@@ -63,6 +63,15 @@ TL_INLINE Octets lookup(const int8_t* table, Octets index) {
 }
 TL_INLINE bool has_negative(Octets a) { return _mm512_movepi8_mask((__m512i)a); }
 
+TL_INLINE Int pair_products(Halves a, Halves b) { return (Int)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
+TL_INLINE Octets shuffle_within_parts(Octets a, Octets index) {
+  return (Octets)_mm512_shuffle_epi8((__m512i)a, (__m512i)index);
+}
+TL_INLINE Shorts half_of(Halves a, bool is_second) {
+  return (Shorts)(is_second ? _mm512_extracti64x4_epi64((__m512i)a, 1) : _mm512_castsi512_si256((__m512i)a));
+}
+TL_INLINE void pin(Int& a) { asm("" : "+v"(a)); }
+
 TL_INLINE void stream(void* address, Int a) { _mm512_stream_si512((__m512i*)address, (__m512i)a); }
 TL_INLINE void stream(void* address, Shorts a) { _mm256_stream_si256((__m256i*)address, (__m256i)a); }
 TL_INLINE void stream(void* address, Bytes a) { _mm_stream_si128((__m128i*)address, (__m128i)a); }

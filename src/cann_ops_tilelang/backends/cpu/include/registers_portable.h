@@ -89,6 +89,17 @@ TL_INLINE Octets lookup(const int8_t* table, Octets index) {
 }
 TL_INLINE bool has_negative(Octets a) { return share_bits((Int)a, (Int)(INT8_MIN - Octets{})); }
 
+TL_INLINE Int pair_products(Halves a, Halves b) {
+  return ((Int)a << 16 >> 16) * ((Int)b << 16 >> 16) + ((Int)a >> 16) * ((Int)b >> 16);
+}
+TL_INLINE Octets shuffle_within_parts(Octets a, Octets index) { return lookup((const int8_t*)&a, index); }
+TL_INLINE Shorts half_of(Halves a, bool is_second) {
+  Shorts half;
+  memcpy(&half, (const char*)&a + is_second * sizeof half, sizeof half);
+  return half;
+}
+TL_INLINE void pin(Int&) {}
+
 template <class Register>
 TL_INLINE void stream(void* address, Register a) {
   memcpy(address, &a, sizeof a);

@@ -4,7 +4,7 @@
 
 #include "../../launch.h"
 #include "../../maxima.h"
-#include "../../octets.h"
+#include "../../products.h"
 
 // The names that TileLang prints for float32x2, int32x2, int16x2, int8x2 and float16.
 using float2 = tl::Floats;
