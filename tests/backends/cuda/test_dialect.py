@@ -29,3 +29,11 @@ def test_a_product_of_tiles(device, sample):
     actual = total.to(device, copy=True)
     sample("tile_product")(*(each.bfloat16().view(torch.int32).to(device) for each in (a, b)), actual)
     assert torch.equal(actual.cpu(), total + a @ b.T)
+
+
+@pytest.mark.parametrize("device", list(map(for_backend, ["cuda-sim", "cuda"])), indirect=True)
+def test_every_lane_gets_the_signed_maximum_of_its_warp(device, sample):
+    x = torch.randperm(64, dtype=torch.int32) - 40
+    actual = torch.empty_like(x, device=device)
+    sample("warp_maxima")(x.to(device), actual)
+    assert torch.equal(actual.cpu(), x.view(2, 32).amax(1).repeat_interleave(32))

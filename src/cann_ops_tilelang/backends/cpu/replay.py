@@ -34,7 +34,7 @@ _METADATA = {"__get__", "__len__", "dim", "element_size", "is_contiguous", "nume
 _VIEWS = {"__getitem__", "as_strided", "contiguous", "detach", "expand", "flatten", "movedim", "narrow", "permute"}
 _VIEWS |= {"reshape", "squeeze", "t", "transpose", "unflatten", "unsqueeze", "view", "view_as"}
 
-Check = Callable[[Tensor], None]
+Check = Callable[..., None]
 
 
 class _Launch(NamedTuple):
@@ -62,7 +62,7 @@ class _Result(NamedTuple):
 class _Plan(NamedTuple):
     """A call's steps. Its tensors are numbered: first the arguments, then the allocations."""
 
-    checks: list[tuple[Check, int]]
+    checks: list[tuple[Check, list[int]]]
     allocations: list[_Allocation]
     launches: list[_Launch]
     reports: list[tuple[Check, int]]
@@ -72,8 +72,8 @@ class _Plan(NamedTuple):
     """The bytes from the start of each argument to its end."""
 
     def run(self, tensors: list[Any], addresses: list[int]) -> Any:
-        for check, number in self.checks:
-            check(tensors[number])
+        for check, numbers in self.checks:
+            check(*[tensors[number] for number in numbers])
         allocator = override.allocator
         for shape, dtype, allocate in self.allocations:
             tensors.append(tensor := allocate() if allocator is None else allocator(shape, dtype, _CPU))
@@ -103,7 +103,7 @@ class _Recording(TorchFunctionMode):
         self.tensors = list(arguments)  # it keeps the allocations alive, so that no address comes twice
         self.numbers = {each.data_ptr(): number for number, each in enumerate(arguments) if _has_bytes(each)}
         self.first_allocation = len(arguments)
-        self.checks: list[tuple[Check, int]] = []
+        self.checks: list[tuple[Check, list[int]]] = []
         self.launches: list[_Launch] = []
         self.reports: list[tuple[Check, int]] = []
         self.is_repeatable = len(self.numbers) == sum(map(_has_bytes, arguments))
@@ -184,14 +184,14 @@ def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     return tensor
 
 
-def check_values(check: Check, argument: Tensor) -> None:
-    """Call `check` on one of the operator's arguments: now, and before the launches of each repetition."""
+def check_values(check: Check, *arguments: Tensor) -> None:
+    """Call `check` on some of the operator's arguments: now, and before the launches of each repetition."""
     with unwatched():
-        check(argument)
+        check(*arguments)
     if (recording := _active.recording) is not None:
-        numbers = [number for number, each in enumerate(recording.tensors) if each is argument]
-        recording.is_repeatable &= bool(numbers) and numbers[0] < recording.first_allocation and not recording.launches
-        recording.checks += [(check, number) for number in numbers]
+        known = {id(each): number for number, each in enumerate(recording.tensors[: recording.first_allocation])}
+        recording.is_repeatable &= all(id(each) in known for each in arguments) and not recording.launches
+        recording.checks.append((check, [known.get(id(each), 0) for each in arguments]))
 
 
 def check_report(check: Check, report: Tensor) -> None:

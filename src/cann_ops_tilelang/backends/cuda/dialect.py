@@ -155,6 +155,11 @@ def _further(indices: list[Expr], steps: Expr) -> tuple[Expr, ...]:
     return *indices[:-1], indices[-1] + steps
 
 
+def warp_max(value: Expr) -> Expr:
+    """Return the largest int32 of the warp, in one instruction. All lanes must come here."""
+    return keep(T.call_extern("int32", "__reduce_max_sync", T.uint32(0xFFFFFFFF), value))
+
+
 def alloc_sums(count: int, threads: int) -> Buffer:
     """Allocate the shared memory in which `count` sums over a block meet."""
     return T.alloc_shared((count, threads // WARP), "float32")

@@ -127,3 +127,12 @@ def tile_product():
                 total[r + 8 * (i // 2), 2 * q + i % 2] = sums[i]
 
     return tile_product
+
+
+def warp_maxima():
+    @T.prim_func
+    def warp_maxima(x: T.Tensor((64,), "int32"), y: T.Tensor((64,), "int32")):
+        with T.Kernel(1, threads=64):
+            y[C.thread()] = C.warp_max(x[C.thread()])
+
+    return warp_maxima

@@ -60,6 +60,15 @@ T __shfl_up_sync(uint mask, T value, int distance, int width = 32) {
   return cuda_sim::shuffle_value(mask, value, lane % width >= distance ? lane - distance : lane);
 }
 
+// Every lane gets the largest value of the whole warp. A mask that leaves a lane out is a fault of the shuffle.
+inline int __reduce_max_sync(uint mask, int value) {
+  for (int distance = 16; distance; distance /= 2) {
+    const int other = __shfl_xor_sync(mask, value, distance);
+    value = other > value ? other : value;
+  }
+  return value;
+}
+
 template <typename T, typename U>
 void AtomicAdd(T* address, U value, int memory_order = 0) {
   cuda_sim::check(cuda_sim::Access::kAtomic, "an atomic's address", address, address, sizeof(T), nullptr);
