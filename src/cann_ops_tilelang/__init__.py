@@ -2,7 +2,7 @@
 
 # The rest is written by scripts/generate_exports.py.
 
-from cann_ops_tilelang import checkpoint, config, engram, linear, mhc, nn, quant
+from cann_ops_tilelang import checkpoint, config, engram, linear, mhc, moe, nn, quant
 from cann_ops_tilelang.backends.cpu.memory import release_memory
 from cann_ops_tilelang.backends.simulation import simulate
 from cann_ops_tilelang.engram import (
@@ -41,6 +41,7 @@ from cann_ops_tilelang.mhc import (
     mhc_sinkhorn_backward,
     mhc_sinkhorn_forward,
 )
+from cann_ops_tilelang.moe import expand_to_fused, expand_to_fused_with_sf, get_fused_mapping, reduce_fused
 from cann_ops_tilelang.quant import (
     QuantTensor,
     cast_back,
@@ -76,8 +77,11 @@ __all__ = [
     "engram_gate_fwd",
     "engram_grad_w_reduce",
     "engram_hash",
+    "expand_to_fused",
+    "expand_to_fused_with_sf",
     "expand_to_mhc_backward",
     "expand_to_mhc_forward",
+    "get_fused_mapping",
     "grouped_linear",
     "grouped_linear_backward",
     "grouped_linear_weight_backward",
@@ -101,6 +105,7 @@ __all__ = [
     "mhc_reduce_partials_and_rmsnorm_forward",
     "mhc_sinkhorn_backward",
     "mhc_sinkhorn_forward",
+    "moe",
     "nn",
     "nvfp4_cast",
     "nvfp4_cast_back",
@@ -118,6 +123,7 @@ __all__ = [
     "quant",
     "quantized_linear",
     "quantized_linear_backward",
+    "reduce_fused",
     "release_memory",
     "simulate",
     "simulate_kernel",

@@ -7,9 +7,12 @@ from cann_ops_tilelang.engram import cases as engram
 from cann_ops_tilelang.evaluation.case import Case, Operator
 from cann_ops_tilelang.linear import cases as linear
 from cann_ops_tilelang.mhc import cases as mhc
+from cann_ops_tilelang.moe import cases as moe
 from cann_ops_tilelang.quant import cases as quant
 
-OPERATORS = {operator.name: operator for family in (engram, mhc, quant, linear) for operator in family.OPERATORS}
+_FAMILIES = engram, mhc, quant, linear, moe
+
+OPERATORS = {operator.name: operator for family in _FAMILIES for operator in family.OPERATORS}
 
 
 def operators(names: Iterable[str] = ()) -> list[Operator]:

@@ -11,6 +11,8 @@ from cann_ops_tilelang.nn.functional import (
     mhc_mixes,
     mhc_post,
     mhc_pre,
+    moe_combine,
+    moe_dispatch,
     sinkhorn,
 )
 from cann_ops_tilelang.nn.hyper_connection import HyperConnection, HyperHead
@@ -29,6 +31,8 @@ __all__ = [
     "mhc_mixes",
     "mhc_post",
     "mhc_pre",
+    "moe_combine",
+    "moe_dispatch",
     "reference",
     "sinkhorn",
 ]

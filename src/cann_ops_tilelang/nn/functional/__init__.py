@@ -1,5 +1,6 @@
 """Differentiable functions. They take any leading dimensions, and have first derivatives only."""
 
+from cann_ops_tilelang.nn.functional.experts import moe_combine, moe_dispatch
 from cann_ops_tilelang.nn.functional.gate import engram_gate
 from cann_ops_tilelang.nn.functional.mixes import mhc_head, mhc_mixes, mhc_pre, sinkhorn
 from cann_ops_tilelang.nn.functional.quantization import fake_quantize
@@ -14,5 +15,7 @@ __all__ = [
     "mhc_mixes",
     "mhc_post",
     "mhc_pre",
+    "moe_combine",
+    "moe_dispatch",
     "sinkhorn",
 ]

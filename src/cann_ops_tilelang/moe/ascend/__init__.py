@@ -1,0 +1,1 @@
+"""The kernels of expert routing for Ascend, each with its launcher."""

@@ -1,0 +1,1 @@
+"""The kernels of expert routing for the CPU, each with its launcher."""

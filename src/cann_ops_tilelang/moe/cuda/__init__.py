@@ -1,0 +1,1 @@
+"""The kernels of expert routing for CUDA, each with its launcher."""
