@@ -13,7 +13,7 @@ from cann_ops_tilelang.evaluation import cases
 PACKAGE = Path(cann_ops_tilelang.__file__).parent
 MARK = "# The rest is written by scripts/generate_exports.py.\n"
 
-MODULES = "checkpoint", "config", "nn"
+MODULES = "checkpoint", "config", "nn", "transform"
 HELPERS = {
     "release_memory": "backends.cpu.memory",
     "simulate": "backends.simulation",

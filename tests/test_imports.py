@@ -17,7 +17,7 @@ PACKAGE = Path(cann_ops_tilelang.__file__).parent
 LAYERS = [
     {"__init__", "__main__"},
     {"cli", "testing", "integrations"},
-    {"checkpoint", "evaluation", "nn"},
+    {"checkpoint", "evaluation", "nn", "transform"},
     cases.families(),
     {"codec"},
     {"runtime"},

@@ -54,7 +54,7 @@ def run(operator, arguments):
 
 
 def test_every_public_operator_is_in_the_list():
-    helpers = {"checkpoint", "config", "nn", "release_memory", "simulate", "simulate_kernel"}
+    helpers = {"checkpoint", "config", "nn", "release_memory", "simulate", "simulate_kernel", "transform"}
     helpers |= {"unpack_from_e2m1fn_x2", "nvfp4_tensor_scale", "QuantTensor"}
     helpers |= cases.families()
     assert set(cann_ops_tilelang.__all__) - helpers == set(cases.OPERATORS)

@@ -69,6 +69,7 @@ def test_a_gpus_repeated_inputs_lie_as_those_made_whole(case, device):
         return {name: (tensor.shape, tensor.stride(), tensor.dtype) for name, tensor in tensors(arguments)}
 
     parameters = {"shape": (1024, 512)} if "shape" in case.parameters else {"tokens": 1024, "hidden": 8}
+    parameters = {name: value for name, value in parameters.items() if name in case.parameters}
     case = Case(case.operator, dataclasses.replace(case.variant, parameters=case.parameters | parameters))
     assert layouts(benchmark.repeated_arguments(case, device)) == layouts(case.arguments())
 

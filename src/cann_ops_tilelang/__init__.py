@@ -2,7 +2,8 @@
 
 # The rest is written by scripts/generate_exports.py.
 
-from cann_ops_tilelang import checkpoint, config, engram, linear, mhc, moe, nn, quant
+from cann_ops_tilelang import attention, checkpoint, config, engram, linear, mhc, moe, nn, quant, tensor, transform
+from cann_ops_tilelang.attention import apply_rotary, rotary_embedding
 from cann_ops_tilelang.backends.cpu.memory import release_memory
 from cann_ops_tilelang.backends.simulation import simulate
 from cann_ops_tilelang.engram import (
@@ -44,6 +45,8 @@ from cann_ops_tilelang.mhc import (
 from cann_ops_tilelang.moe import expand_to_fused, expand_to_fused_with_sf, get_fused_mapping, reduce_fused
 from cann_ops_tilelang.quant import (
     QuantTensor,
+    batched_transpose_weight_sf,
+    cast,
     cast_back,
     dynamic_mx_dequant,
     dynamic_mx_quant,
@@ -63,9 +66,14 @@ from cann_ops_tilelang.quant import (
     unpack_from_e2m1fn_x2,
 )
 from cann_ops_tilelang.runtime.user_kernels import simulate_kernel
+from cann_ops_tilelang.tensor import gather, unbind
 
 __all__ = [
     "QuantTensor",
+    "apply_rotary",
+    "attention",
+    "batched_transpose_weight_sf",
+    "cast",
     "cast_back",
     "checkpoint",
     "config",
@@ -81,6 +89,7 @@ __all__ = [
     "expand_to_fused_with_sf",
     "expand_to_mhc_backward",
     "expand_to_mhc_forward",
+    "gather",
     "get_fused_mapping",
     "grouped_linear",
     "grouped_linear_backward",
@@ -125,7 +134,11 @@ __all__ = [
     "quantized_linear_backward",
     "reduce_fused",
     "release_memory",
+    "rotary_embedding",
     "simulate",
     "simulate_kernel",
+    "tensor",
+    "transform",
+    "unbind",
     "unpack_from_e2m1fn_x2",
 ]

@@ -8,6 +8,8 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+from torch import Tensor
+
 from cann_ops_tilelang.backends.deferred import Deferred, builder
 
 T = Deferred("tilelang.language")
@@ -18,12 +20,21 @@ def parameters(lists: int, length: int) -> list[list[Any]]:
     return [[builder.arg(f"address_{number}_{place}", T.int64()) for place in range(length)] for number in range(lists)]
 
 
-def tensor(addresses: Sequence[Any], place: Any, shape: Sequence[Any], element: str) -> Any:
-    """Return the tensor at a place of a list, which need not be known before the kernel runs."""
+def of(tensors: Sequence[Tensor], length: int) -> list[int]:
+    """Return the arguments for one such list."""
+    return [each.data_ptr() for each in tensors] + [0] * (length - len(tensors))
+
+
+def chosen(values: Sequence[Any], place: Any) -> Any:
+    """Return the entry at a place of a list, which need not be known before the kernel runs."""
 
     def choose(otherwise: Any, index: int) -> Any:
-        return T.Select(place == index, addresses[index], otherwise)
+        return T.Select(place == index, values[index], otherwise)
 
-    # Without the variable, TileLang inlines the pointer into the copies, which it then cannot lower.
-    address = T.alloc_var("int64", functools.reduce(choose, range(1, len(addresses)), addresses[0]))
-    return T.make_tensor(address[0], shape, element)
+    # Without the variable, TileLang inlines a pointer into the copies, which it then cannot lower.
+    return T.alloc_var("int64", functools.reduce(choose, range(1, len(values)), values[0]))[0]
+
+
+def tensor(addresses: Sequence[Any], place: Any, shape: Sequence[Any], element: str) -> Any:
+    """Return the tensor at a place of a list."""
+    return T.make_tensor(chosen(addresses, place), shape, element)

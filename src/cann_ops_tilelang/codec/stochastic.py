@@ -17,3 +17,6 @@ matrix need only be cleared.
 GOLDEN = 0x9E3779B9
 FIRST_FACTOR, SECOND_FACTOR = 0x85EBCA6B, 0xC2B2AE35  # those of MurmurHash3's finalizer
 NUMBER_BITS = 23
+
+UNSCALED_BLOCK = 128
+"""A cast without scales takes its tensor as one row, with blocks of this width."""

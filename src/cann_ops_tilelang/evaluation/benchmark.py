@@ -185,6 +185,8 @@ def repeated_arguments(case: Case, device: torch.device) -> Arguments:
     def repeated(name: str, tensor: torch.Tensor) -> torch.Tensor:
         counts = [1 if size == other else times for size, other in zip(tensor.shape, shapes[name], strict=True)]
         tensor = tensor.to(device)
+        if name in case.operator.row_indices:
+            return torch.cat([tensor + turn * _REPEATED_TOKENS for turn in range(times)], -1)
         return tensor.repeat(counts) if tensor.is_contiguous() else tensor.T.repeat(counts[::-1]).T
 
     return map_tensors(repeated, few)

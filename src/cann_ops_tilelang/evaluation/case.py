@@ -125,7 +125,7 @@ class Operator:
     differentiable: Sequence[str] = ()
     """The arguments to which autograd passes the results' gradients."""
     tile_kernels: str | None = None
-    """The name of TileKernels' function for the same call, a rival on a GPU."""
+    """The name of TileKernels' function for the same call, a rival on a GPU. Its package goes first if that differs."""
     formula: Callable[..., Any] | None = None
     """The rival in benchmarks, where that is not the reference: plain fp32, as a competent user would write it."""
     results: Sequence[str] = ()
@@ -140,6 +140,8 @@ class Operator:
     """Likewise, but only some variants pass them, and no benchmark."""
     free: Mapping[str, Collection[Freedom]] = dataclasses.field(default_factory=dict)
     """What about a tensor argument may change alone, and leave the call valid. The tests refuse every other change."""
+    row_indices: Sequence[str] = ()
+    """The arguments that name rows of another, which has one for each token."""
     partials: Sequence[str] = ()
     """The outputs of which only the sum over axis 0 is defined."""
     tolerance: float | None = None

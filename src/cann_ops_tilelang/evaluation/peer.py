@@ -15,7 +15,8 @@ def twin_of(operator: Operator) -> Callable[..., Any] | None:
     """Return TileKernels' version of a streaming operator, as a function of our keywords, if there is one."""
     if operator.tile_kernels is None or importlib.util.find_spec(_PACKAGE) is None:
         return None
-    function = getattr(importlib.import_module(f"{_PACKAGE}.{operator.family}"), operator.tile_kernels)
+    package, _, name = operator.tile_kernels.rpartition(".")
+    function = getattr(importlib.import_module(f"{_PACKAGE}.{package or operator.family}"), name)
     if operator.family == "quant":  # its casts have our keywords, and others between them
         return function
     ours = inspect.signature(operator.function)

@@ -13,15 +13,18 @@ from cann_ops_tilelang.nn.functional import (
     mhc_pre,
     moe_combine,
     moe_dispatch,
+    rope,
     sinkhorn,
 )
 from cann_ops_tilelang.nn.hyper_connection import HyperConnection, HyperHead
+from cann_ops_tilelang.nn.rotary import RotaryEmbedding
 
 __all__ = [
     "EngramGate",
     "HyperConnection",
     "HyperHead",
     "NgramEmbedding",
+    "RotaryEmbedding",
     "engram_gate",
     "fake_quantize",
     "functional",
@@ -34,5 +37,6 @@ __all__ = [
     "moe_combine",
     "moe_dispatch",
     "reference",
+    "rope",
     "sinkhorn",
 ]

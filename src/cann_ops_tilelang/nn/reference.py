@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cann_ops_tilelang.attention.reference import rotated
+
 
 def mhc_expand(x: Tensor, streams: int = 4) -> Tensor:
     """See `functional.mhc_expand`."""
@@ -90,6 +92,14 @@ def engram_gate(
     match = (_rmsnorm(x, eps) * weight_hidden * _rmsnorm(keys, eps) * weight_embed).sum(-1, keepdim=True) / hidden**0.5
     gated = (match.sign() * match.abs().clamp_min(clamp_value).sqrt()).sigmoid() * value
     return (x + gated if residual else gated).to(hidden_states.dtype)
+
+
+def rope(
+    x: Tensor, cos_sin_cache: Tensor, positions: Tensor | None = None, *, interleaved: bool = False, offset: int = 0
+) -> Tensor:
+    """See `functional.rope`."""
+    positions = torch.arange(x.shape[-3], device=x.device) if positions is None else positions
+    return rotated(x, cos_sin_cache[positions + offset].to(_wide(x).dtype), not interleaved)
 
 
 def _logits(residual: Tensor, fn: Tensor, norm_weight: Tensor | None, norm_eps: float) -> Tensor:

@@ -2,6 +2,8 @@
 
 # The rest is written by scripts/generate_exports.py.
 
+from cann_ops_tilelang.quant.batched_transpose_weight_sf import batched_transpose_weight_sf
+from cann_ops_tilelang.quant.cast import cast
 from cann_ops_tilelang.quant.cast_back import cast_back, per_token_cast_back
 from cann_ops_tilelang.quant.common import nvfp4_tensor_scale, unpack_from_e2m1fn_x2
 from cann_ops_tilelang.quant.dynamic_mx_quant import dynamic_mx_dequant, dynamic_mx_quant
@@ -23,6 +25,8 @@ from cann_ops_tilelang.quant.types import QuantTensor
 
 __all__ = [
     "QuantTensor",
+    "batched_transpose_weight_sf",
+    "cast",
     "cast_back",
     "dynamic_mx_dequant",
     "dynamic_mx_quant",

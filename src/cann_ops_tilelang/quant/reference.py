@@ -4,6 +4,8 @@ They are written for plainness, and by other methods than the kernels: rounding 
 in float64, and exponents come from `frexp`.
 """
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -21,6 +23,7 @@ from cann_ops_tilelang.codec.formats import (
 )
 from cann_ops_tilelang.codec.quantized import QuantTensor
 from cann_ops_tilelang.codec.reference import scale_layout
+from cann_ops_tilelang.codec.stochastic import UNSCALED_BLOCK
 from cann_ops_tilelang.quant import mx_arguments
 from cann_ops_tilelang.quant.cast_back import OUTPUT_DTYPES
 from cann_ops_tilelang.quant.reference_elements import decode, encode, magnitudes, uniform_numbers
@@ -257,6 +260,38 @@ def nvfp4_cast(x: Tensor, tensor_scale: Tensor, search: bool = True) -> QuantTen
 def nvfp4_cast_back(x: QuantTensor, fmt: str, tensor_scale: Tensor) -> Tensor:
     """See `cann_ops_tilelang.nvfp4_cast_back`."""
     return cast_back((x[0].view(torch.int8), x[1].float() * tensor_scale), fmt, (1, NVFP4_GROUP))
+
+
+def cast(x: Tensor, dtype: torch.dtype, stochastic_rounding: bool = False) -> Tensor:
+    """See `cann_ops_tilelang.cast`."""
+    values = x.contiguous().float()
+    uniform = uniform_numbers(values.view(1, -1), UNSCALED_BLOCK).view(x.shape) if stochastic_rounding else 0
+    if dtype == torch.float8_e4m3fn:
+        codes = encode(values, E4M3, "stochastic" if stochastic_rounding else "rint", uniform)
+        return torch.where(values.isnan(), 0x7F, codes).view(dtype)
+    if stochastic_rounding:
+        step = torch.exp2(_floor_log2(values.abs().clamp_min(2.0**-126)) - 7)
+        steps = values.abs().double() / step
+        values = torch.where(
+            values.isfinite(), ((steps.floor() + (uniform < steps.frac())) * step).copysign(values), values
+        )
+    return values.to(dtype, copy=True)
+
+
+def batched_transpose_weight_sf(
+    sf: Sequence[Tensor], block_size: int, transpose_sf1s: Sequence[bool], outs: object = None
+) -> list[tuple[Tensor, Tensor]]:
+    """See `cann_ops_tilelang.batched_transpose_weight_sf`. It returns new tensors."""
+
+    def words(scales: Tensor) -> Tensor:
+        rows = scales.repeat_interleave(block_size, -2)
+        packed = store_scales(rows.flatten(0, -2), (1, 2), False, scale_layout().word)
+        return packed.unflatten(0, rows.shape[:-1]).mT.contiguous()
+
+    return [
+        (words(scales).mT, words(scales.mT) if is_swapped else words(scales.mT).mT)
+        for scales, is_swapped in zip(sf, transpose_sf1s, strict=True)
+    ]
 
 
 def store_scales(sf: Tensor, block: tuple[int, int], column_major: bool, word: torch.dtype | None) -> Tensor:

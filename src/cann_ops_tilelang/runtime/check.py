@@ -9,6 +9,7 @@ from torch import Tensor
 
 ACTIVATIONS = (torch.bfloat16, torch.float32)
 FP32 = (torch.float32,)
+INDICES = (torch.int32, torch.int64)
 
 
 def dtype(name: str, value: Tensor, dtypes: Collection[torch.dtype]) -> None:

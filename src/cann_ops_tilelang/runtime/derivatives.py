@@ -6,6 +6,7 @@ to the formula, does not work under `torch.func`, and costs a call without gradi
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -86,7 +87,8 @@ class Gradient:
         parameters = inspect.signature(formula).parameters.values()
         self._kernel, self._formula, self._results = kernel, formula, results
         self._saved = [each.name for each in parameters if each.kind is each.KEYWORD_ONLY]
-        self._differentiable = len(parameters) - len(self._saved)
+        takes_all = any(each.kind is each.VAR_POSITIONAL for each in parameters)
+        self._differentiable = sys.maxsize if takes_all else len(parameters) - len(self._saved)
         if unknown := set(self._saved) - {*kernel.positions, *results}:
             raise ValueError(f"{kernel.name} has no argument or result named {unknown.pop()}")
         # Like the nodes of PyTorch's own operators, this one serves one level of `torch.func`'s transforms at a time.

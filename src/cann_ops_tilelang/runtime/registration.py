@@ -116,7 +116,8 @@ def _caller(registered: Any, named_rules: dict[str, Rule], needs_cores: bool) ->
                 has_no_text = isinstance(value, Tensor) or torch.compiler.is_compiling()  # it may be symbolic
                 shown = type(value).__name__ if has_no_text else repr(value)[:60]
                 raise TypeError(f"{name} must be {rule.description}, got {shown}")
-        return (registered if is_dynamo_compiling() else direct)(*arguments, *choose_backend(arguments[0], needs_cores))
+        first = arguments[0] if type(arguments[0]) is not list else arguments[0][0]
+        return (registered if is_dynamo_compiling() else direct)(*arguments, *choose_backend(first, needs_cores))
 
     return call
 

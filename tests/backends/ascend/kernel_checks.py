@@ -116,11 +116,12 @@ class Row:
 class Comparison:
     """A table of our costs beside those of TileKernels. It skips the test if that is not installed.
 
-    With `ignore_their_simt`, what TileKernels does on SIMT threads counts as free, so that there is a ratio.
+    With `ignore_their_simt`, what TileKernels does on SIMT threads counts as free, so that there is a ratio. Without
+    `bounds_instructions`, their ratio is only printed.
     """
 
-    def __init__(self, ignore_their_simt=False):
-        self._ignore_their_simt = ignore_their_simt
+    def __init__(self, ignore_their_simt=False, bounds_instructions=True):
+        self._ignore_their_simt, self._bounds_instructions = ignore_their_simt, bounds_instructions
         self._peer = pytest.importorskip("tile_kernels", reason="the comparison needs TileKernels 2.1 (tile_kernels)")
         self._rows = []
 
@@ -155,4 +156,5 @@ class Comparison:
                 print(f"Geometric mean of the instruction ratios: {mean:.3f}")
         heavy = [str(row) for row in self._rows if row.byte_ratio > MOST_BYTES]
         assert not heavy, f"more than {MOST_BYTES} times the bytes: {heavy}"
-        assert mean is None or mean <= MOST_INSTRUCTIONS, f"{mean:.3f} times the instructions"
+        if self._bounds_instructions:
+            assert mean is None or mean <= MOST_INSTRUCTIONS, f"{mean:.3f} times the instructions"

@@ -51,6 +51,17 @@ def numbers(digests: Pair | None, values: Pair, chunk: Tile, columns: Expr, row:
 
 
 @T.macro
+def block_numbers(values: Pair, position: Expr, count: Expr) -> Pair:
+    """Return the numbers, as integers, of a step that is one block of `count` values or more."""
+    keys, places = _keys_from(position), S.vci(0, "int32")
+    first = _terms(values[0], keys[0], S.vcmps(places, count, op="lt"))
+    second = _terms(values[1], keys[1], S.vcmps(places, count - LANES, op="lt"))
+    digest = S.vdupv(S.vcadd(S.vadd(first, second)))
+    low, high = _integer(digest, keys[0]), _integer(digest, keys[1])
+    return low, high
+
+
+@T.macro
 def _span_sums(values: Pair, chunk: Tile, columns: Expr, row: Expr, column: Expr) -> Register:
     keys, places, count = _keys(chunk, columns, row, column), S.vci(0, "int32"), chunk.width - column
     first = _terms(values[0], keys[0], S.vcmps(places, count, op="lt"))
@@ -67,7 +78,11 @@ def _store(terms_ub: Buffer, slot: Expr, sums: Register) -> None:
 
 @T.macro
 def _keys(chunk: Tile, columns: Expr, row: Expr, column: Expr) -> Pair:
-    position = T.uint32(chunk.top + row) * T.uint32(columns) + T.uint32(chunk.left + column)
+    return _keys_from(T.uint32(chunk.top + row) * T.uint32(columns) + T.uint32(chunk.left + column))
+
+
+@T.macro
+def _keys_from(position: Expr) -> Pair:
     spacing = 2 * GOLDEN % 2**32
     first = S.vadds(S.vmuls(S.vadds(lane_numbers(), position), T.uint32(spacing)), T.uint32(GOLDEN))
     second = S.vadds(first, T.uint32(LANES * spacing % 2**32))
@@ -81,9 +96,14 @@ def _terms(values: Register, keys: Register, inside: Register = None) -> Registe
 
 @T.macro
 def _number(digests: Register, keys: Register) -> Register:
+    return S.vcvt(_integer(digests, keys), "float32")
+
+
+@T.macro
+def _integer(digests: Register, keys: Register) -> Register:
     once = S.vmuls(_fold(S.vadd(digests, keys), 16), T.uint32(FIRST_FACTOR))
     twice = S.vmuls(_fold(once, 13), T.uint32(SECOND_FACTOR))
-    return S.vcvt(T.reinterpret(S.vshrs(twice, 32 - NUMBER_BITS), "int32x64"), "float32")
+    return T.reinterpret(S.vshrs(twice, 32 - NUMBER_BITS), "int32x64")
 
 
 @T.macro

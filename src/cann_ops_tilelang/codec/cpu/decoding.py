@@ -53,7 +53,7 @@ def reader(
     """Prepare to read a matrix, once a task. `tensor_scale` is from `scales.tensor_scale_parameter`."""
     element = encoding.format
     if element.bits == 8:
-        table = elements.alloc_table([V.float_bits(value) >> 16 for value in elements.lowest_values(element)], "int16")
+        table = elements.alloc_byte_table(element)
     else:
         table = elements.alloc_table([V.float_bits(value) for value in elements.nibble_values(element)], "int32")
     return Reader(encoding, data, sf, block_rows, period, table, pairs.alloc_decoding_tables(element), tensor_scale)

@@ -89,7 +89,7 @@ def _with_sign(magnitude: V.Expr, value: V.Expr) -> V.Expr:
 
 @T.macro
 def decode_bytes(codes: V.Expr, element: Format, table: V.Buffer) -> V.Expr:
-    """Return the values of 8-bit codes in int16 lanes. `table` holds the bf16 bits of `lowest_values`."""
+    """Return the values of 8-bit codes in int16 lanes. `table` is from `alloc_byte_table`."""
     code = codes & V.halves(0x7F)
     normal = (code << V.halves(7 - element.mantissa)) + V.halves((127 - element.bias) << 7)
     finite = V.if_less(code, V.halves(8), V.lookup(table[0], codes), normal)
@@ -107,6 +107,11 @@ def lowest_values(element: Format) -> list[float]:
 def nibble_values(element: Format) -> list[float]:
     """Return the value of each of the sixteen 4-bit codes."""
     return [sign * magnitude for sign in (1, -1) for magnitude in lowest_values(element)]
+
+
+def alloc_byte_table(element: Format) -> V.Buffer:
+    """Return the table that `decode_bytes` takes."""
+    return alloc_table([V.float_bits(value) >> 16 for value in lowest_values(element)], "int16")
 
 
 @T.macro

@@ -29,6 +29,17 @@ def digests(operands: Operands, tile: Tile, target: Encoding, across: V.Expr) ->
     return found
 
 
+@T.macro
+def digest_of(x: V.Buffer, first: V.Expr, length: V.Expr) -> V.Expr:
+    """Return in every lane the digest of one block of a flat tensor."""
+    sums, lanes = T.alloc_local((1,), V.INTS), T.alloc_local((V.lanes(),), "int32")
+    sums[0] = V.splat(0)
+    for offset, count in V.vectors(length):
+        sums[0] = sums[0] + terms(V.load(x[first + offset], count), keys(first + offset))
+    V.store(lanes[0], sums[0], V.lanes())
+    return V.keep(V.splat(sum([lanes[lane] for lane in range(V.lanes())])))
+
+
 def keys(position: V.Expr) -> V.Expr:
     """Return the keys of the elements from `position` on."""
     return V.keep(V.splat(position) * _word(2 * GOLDEN) + (V.lane_indices() * _word(2 * GOLDEN) + _word(GOLDEN)))
@@ -39,10 +50,15 @@ def terms(x: V.Expr, own_keys: V.Expr) -> V.Expr:
     return _fold(_fold(V.bits(x), 16) * own_keys, 16)
 
 
+def words(digest: V.Expr, own_keys: V.Expr) -> V.Expr:
+    """Return words whose top bits are each element's number."""
+    return _fold(_fold(digest + own_keys, 16) * _word(FIRST_FACTOR), 13) * _word(SECOND_FACTOR)
+
+
 def uniform(digest: V.Expr, own_keys: V.Expr) -> V.Expr:
     """Return each element's number, in [0, 1)."""
-    mixed = _fold(_fold(digest + own_keys, 16) * _word(FIRST_FACTOR), 13) * _word(SECOND_FACTOR)
-    return V.keep(V.to_floats(V.shift_right_unsigned(mixed, 32 - NUMBER_BITS)) * V.splat(2.0**-NUMBER_BITS))
+    number = V.shift_right_unsigned(words(digest, own_keys), 32 - NUMBER_BITS)
+    return V.keep(V.to_floats(number) * V.splat(2.0**-NUMBER_BITS))
 
 
 def _fold(words: V.Expr, shift: int) -> V.Expr:

@@ -108,6 +108,14 @@ def _directed(value: C.Expr, element: Format, rounding: Rounding, uniform: C.Exp
 
 
 @T.macro
+def round_stochastically(value: C.Expr, element: Format, uniform: C.Expr) -> C.Expr:
+    """Return the value of the code that stochastic rounding gives."""
+    code = _directed(value, element, "stochastic", uniform)
+    tiny = (code << (23 - element.mantissa)) | (C.bits(value) >> 31 << 31)
+    return C.from_bits(tiny) * 2.0 ** (127 - element.bias)
+
+
+@T.macro
 def decode(values: C.Buffer, codes: C.Buffer, first: C.Expr, element: Format) -> None:
     """Fill `values` with the unscaled values of the bytes from `first` on."""
     if element.bits == 8:

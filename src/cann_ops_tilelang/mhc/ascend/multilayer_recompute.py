@@ -1,7 +1,5 @@
 """The kernel that recomputes several layers. A task takes one tile of a token through them all, within UB."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
@@ -48,12 +46,8 @@ def forward(
         # A copy made here may be freed once the launch is queued, since its memory is reused in the stream's order.
         lists = [[tensor.contiguous() for tensor in tensors[group]] for tensors in given]
         sizes = len(layer_input_list[group]), len(residual_list[group]), tiles, columns, cores
-        pointers = (pointer for tensors in lists for pointer in _pointers(tensors))
+        pointers = (pointer for tensors in lists for pointer in addresses.of(tensors, tiling.RECOMPUTE_LAYERS))
         kernel(start, *sizes, *pointers, indirect=[tensor for tensors in lists for tensor in tensors])
-
-
-def _pointers(tensors: Sequence[Tensor]) -> list[int]:
-    return [tensor.data_ptr() for tensor in tensors] + [0] * (tiling.RECOMPUTE_LAYERS - len(tensors))
 
 
 @ascend.kernel

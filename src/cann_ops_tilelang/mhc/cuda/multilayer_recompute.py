@@ -37,16 +37,12 @@ def forward(
         layer_inputs = [cuda.aligned(tensor) for tensor in layer_input_list[group]]
         residuals = [cuda.aligned(tensor) for tensor in residual_list[group]]
         lists = *read, layer_inputs, residuals
-        pointers = (pointer for tensors in lists for pointer in _pointers(tensors))
+        pointers = (pointer for tensors in lists for pointer in addresses.of(tensors, _LAYERS))
         kernel(start, len(layer_inputs), len(residuals), *pointers, indirect=list(chain(*lists)))
         for result, written in zip(
             layer_input_list[group] + residual_list[group], layer_inputs + residuals, strict=True
         ):
             cuda.copy_back(result, written)
-
-
-def _pointers(tensors: Sequence[Tensor]) -> list[int]:
-    return [tensor.data_ptr() for tensor in tensors] + [0] * (_LAYERS - len(tensors))
 
 
 @cuda.kernel

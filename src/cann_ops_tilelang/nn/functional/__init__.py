@@ -4,6 +4,7 @@ from cann_ops_tilelang.nn.functional.experts import moe_combine, moe_dispatch
 from cann_ops_tilelang.nn.functional.gate import engram_gate
 from cann_ops_tilelang.nn.functional.mixes import mhc_head, mhc_mixes, mhc_pre, sinkhorn
 from cann_ops_tilelang.nn.functional.quantization import fake_quantize
+from cann_ops_tilelang.nn.functional.rotary import rope
 from cann_ops_tilelang.nn.functional.streams import mhc_apply_mix, mhc_expand, mhc_post
 
 __all__ = [
@@ -17,5 +18,6 @@ __all__ = [
     "mhc_pre",
     "moe_combine",
     "moe_dispatch",
+    "rope",
     "sinkhorn",
 ]

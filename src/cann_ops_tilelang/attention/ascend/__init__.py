@@ -1,0 +1,1 @@
+"""The attention kernels for Ascend 950, each with its launcher."""

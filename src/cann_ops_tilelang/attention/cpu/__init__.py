@@ -1,0 +1,1 @@
+"""The attention kernels for the CPU, each with its launcher."""

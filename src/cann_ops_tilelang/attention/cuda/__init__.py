@@ -1,0 +1,1 @@
+"""The attention kernels for CUDA, each with its launcher."""

@@ -1,0 +1,1 @@
+"""The kernels that copy rows for the CPU, each with its launcher."""

@@ -1,0 +1,1 @@
+"""The kernels that copy rows for CUDA, each with its launcher."""
