@@ -173,7 +173,7 @@ def assert_loads_as(model_class, folder, plain, is_fp8):
 
     state = compare()
     for name, tensor in expected.state_dict().items():
-        assert torch.equal(state[name], tensor), name
+        assert (state[name].dtype, torch.equal(state[name], tensor)) == (tensor.dtype, True), name
     if is_fp8:
         with as_on_a_gpu():
             assert any(tensor.dtype == torch.float8_e4m3fn for tensor in compare().values())

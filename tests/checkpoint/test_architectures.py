@@ -1,6 +1,8 @@
 """Whatever converts also loads, in transformers, to the weights and logits of its dequantized copy."""
 
 import shutil
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from threading import Thread
 from unittest import mock
 
 import pytest
@@ -25,6 +27,12 @@ FP8_SCHEMES = ("fp8-block", "deepseek-v4")
 @pytest.fixture(autouse=True)
 def _whole_tensors(monkeypatch):
     monkeypatch.setattr(steps, "PIECE_BYTES", 1 << 20)
+
+
+@pytest.fixture(autouse=True)
+def _offline(monkeypatch):
+    """Some of the classes that these tests build would fetch kernels."""
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
 
 
 def converted(model, folder, scheme, dtype=None, is_stacked=False, **options):
@@ -78,6 +86,7 @@ def test_a_sample(kind, scheme, options, expected, tmp_path):
     [
         ("falcon", "fp8-block", {}, "does not quantize a FalconLinear.* converts with --scheme mxfp8$"),
         ("mixtral", "mxfp4", {"skip": "layers.0"}, "beside experts of 4 bits.*, or --scheme mxfp4 without --skip$"),
+        ("hy_v4", "nvfp4-mixed", {}, "weight_scale in fp32.* or --scheme nvfp4"),  # it holds every "scale" in fp32
         ("llama", "fp8-block", {"block": 128}, "128 do not divide.* converts with --scheme fp8-block --block 32, or"),
     ],
 )
@@ -85,6 +94,40 @@ def test_a_refusal_names_the_cause_and_what_would_work(kind, scheme, options, me
     with pytest.raises(ValueError, match=message):
         converted(tiny(kind), tmp_path, scheme, **options)
     assert not (tmp_path / "quantized").exists()
+
+
+@pytest.mark.level(2)
+@pytest.mark.parametrize("scheme", ["fp8-block", "mxfp8"])
+def test_what_is_joined_and_held_in_fp32_is_stored_in_fp32(scheme, tmp_path):
+    model = tiny("bailing_hybrid")
+    converted(model, tmp_path, scheme, torch.bfloat16)
+    name = "model.layers.0.attention.q_conv1d.weight"
+    stored, source = (load(tmp_path / folder)[name] for folder in ("quantized", "source"))
+    assert (source.dtype, stored.dtype, torch.equal(stored, source.float())) == (torch.bfloat16, torch.float32, True)
+    if scheme == "mxfp8":
+        assert_loads(model, tmp_path, scheme)
+
+
+@pytest.mark.level(2)
+def test_a_local_folder_converts_without_a_request_to_the_hub(tmp_path, python, monkeypatch):
+    """Importing GPT-Neo's class makes transformers look for a kernel of flash attention."""
+    pytest.importorskip("kernels")
+    tiny("gpt_neo").save_pretrained(tmp_path / "source")
+    requests = []
+
+    class Hub(BaseHTTPRequestHandler):
+        def do_GET(self):
+            requests.append(self.path)
+            self.send_error(404)
+
+    with HTTPServer(("127.0.0.1", 0), Hub) as server:
+        Thread(target=server.serve_forever, daemon=True).start()
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("HF_HUB_OFFLINE", "0")
+        result = python("-m", "cann_ops_tilelang", "quantize", tmp_path / "source", tmp_path / "quantized")
+        server.shutdown()
+    assert (result.returncode, requests) == (0, []), result.stderr
+    assert "names and shapes" not in result.stdout
 
 
 @pytest.mark.level(1)

@@ -7,13 +7,14 @@ import copy
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 import transformers
+from huggingface_hub import constants as hub
 from torch import nn
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
@@ -42,11 +43,6 @@ _EXPERT_PARTS = (
     {"gate_up_proj": ("gate_proj", "up_proj"), "up_proj": ("up_proj",), "down_proj": ("down_proj",)},
     {"gate_up_proj": ("w1", "w3"), "down_proj": ("w2",)},
 )
-# The sweep over architectures finds these.
-_FAULTS_OF_ONE_SCHEME = {
-    ("bailing_hybrid", "mxfp8"): "in this scheme transformers does not give the results of its dequantized copy",
-    ("hy_v4", "nvfp4-mixed"): "in this scheme transformers loads it with weights of mixed dtypes, and cannot run it",
-}
 
 
 class Place(NamedTuple):
@@ -103,15 +99,17 @@ def _model_class(config: Config) -> Any:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """What transformers has to say of a model is for those who load it."""
-    verbosity = transformers.logging.get_verbosity()
+    """Warnings are for those who load the model, and so are the kernels that some classes fetch from the hub."""
+    verbosity, was_offline = transformers.logging.get_verbosity(), hub.HF_HUB_OFFLINE
     transformers.logging.set_verbosity_error()
+    hub.HF_HUB_OFFLINE = True
     try:
         with warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
             warnings.simplefilter("ignore")
             yield
     finally:
         transformers.logging.set_verbosity(verbosity)
+        hub.HF_HUB_OFFLINE = was_offline
 
 
 class Architecture:
@@ -166,8 +164,10 @@ class Architecture:
             and self.places[name].module.endswith(".experts")
         )
 
-    def is_held_in_fp32(self, name: str) -> bool:
-        return bool(self._fp32 and self._fp32.search(self.places[name].parameter))
+    def is_always_fp32(self, name: str, suffix: str = "") -> bool:
+        """Tell whether a bf16 model holds a tensor in fp32, or the one whose name goes on with a suffix."""
+        patterns = self._model._keep_in_fp32_modules_strict
+        return name in self.places and _matches(patterns, self.places[name].parameter + suffix)
 
     def is_converted(self, name: str) -> bool:
         """Tell whether the loaders of quantized models read a tensor as they do experts, whatever it is."""
@@ -185,7 +185,7 @@ class Architecture:
         """Say why transformers would not read or use such a weight correctly if it were quantized."""
         place = self.places[name]
         module = self._modules[place.module]
-        if self.is_held_in_fp32(name):
+        if self.is_always_fp32(name) or _matches(self._model._keep_in_fp32_modules, place.parameter):
             return "transformers holds them in fp32"
         if names.experts_of(place.parameter):
             if not (place.is_merged or self.expert_names(self._tensors[name])):
@@ -217,8 +217,6 @@ class Architecture:
             if not scheme.is_fp8 and "compressed-tensors" in methods:
                 return f"in this scheme transformers replaces its {name} by layers that no checkpoint of it fills"
         if not scheme.is_fp8 and (cause := _FAULTS_OF_COMPRESSED_TENSORS.get(self._model.config.model_type)):
-            return cause
-        if cause := _FAULTS_OF_ONE_SCHEME.get((self._model.config.model_type, scheme.name)):
             return cause
         return self._fault_of_any_scheme or (self._fault_of_fp8 if scheme.is_fp8 else "")
 
@@ -255,11 +253,6 @@ class Architecture:
         owners = [getattr(module, "config", None) for module in self._modules.values()]
         texts = {id(text) for owner in owners if (text := getattr(owner, "text_config", None)) is not None}
         return tuple(f"{name}." for name, owner in zip(self._modules, owners, strict=True) if id(owner) in texts)
-
-    @cached_property
-    def _fp32(self) -> re.Pattern[str] | None:
-        patterns = [*(self._model._keep_in_fp32_modules or ()), *(self._model._keep_in_fp32_modules_strict or ())]
-        return re.compile("|".join(pattern.replace("*", ".*") for pattern in patterns)) if patterns else None
 
     @cached_property
     def _tied(self) -> set[str]:
@@ -303,6 +296,11 @@ class Architecture:
             is_alike = _is_like_its_fp8_form(self._modules[name], self._model.config)
             self._fp8_faults[key] = "" if is_alike else "transformers' FP8 experts compute something else"
         return self._fp8_faults[key]
+
+
+def _matches(patterns: Iterable[str] | None, parameter: str) -> bool:
+    """The loader looks for its patterns anywhere in a name, so `scale` also finds `weight_scale`."""
+    return any(re.search(pattern.replace("*", ".*"), parameter) for pattern in patterns or ())
 
 
 def _takes_weights(converter: Any) -> bool:

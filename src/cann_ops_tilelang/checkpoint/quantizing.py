@@ -104,9 +104,10 @@ def _steps(weights: Mapping[str, Stored | Quantized], model: Model, selection: S
 def _kept(weight: Stored | Quantized, model: Model, selection: Selection) -> Step:
     """In a quantized model, transformers does not cast to the model's dtype what it joins or reorders."""
     architecture = model.architecture
-    if architecture and not selection.scheme.is_fp8 and isinstance(weight, Stored) and weight.dtype in ("F16", "F32"):
-        is_left_as_it_is = architecture.is_converted(weight.name) and not architecture.is_held_in_fp32(weight.name)
-        return Cast(weight, "BF16") if is_left_as_it_is else unquantized(weight)
+    if architecture and isinstance(weight, Stored) and weight.dtype in FLOATS and architecture.is_converted(weight.name):
+        usual = weight.dtype if selection.scheme.is_fp8 else "BF16"
+        if (dtype := "F32" if architecture.is_always_fp32(weight.name) else usual) != weight.dtype:
+            return Cast(weight, dtype)
     return unquantized(weight)
 
 

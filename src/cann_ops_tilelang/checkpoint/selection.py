@@ -92,8 +92,16 @@ class Model:
             causes = [f"{name} and others stay, since {cause}" for cause, name in _examples(kept).items()]
             raise Refusal("; ".join(["it has no weight of a linear layer left to quantize", *causes]))
         if scheme.name == "nvfp4-mixed":
-            encodings = mixing.promoted(encodings, self.tensors)
+            encodings = self._mixed(encodings)
         return Selection(scheme, encodings, kept, None if scheme.is_fp8 else self._experts(scheme, encodings, kept))
+
+    def _mixed(self, encodings: dict[str, Encoding]) -> dict[str, Encoding]:
+        """compressed-tensors decodes FP8 with a scale for each row to the dtype that this scale is loaded in."""
+        mixed = mixing.promoted(encodings, self.tensors)
+        for name in mixed:
+            if mixed[name].bits == 8 and self.architecture and self.architecture.is_always_fp32(name, "_scale"):
+                raise Refusal(f"transformers would load {name}_scale in fp32, and then decode that layer alone to fp32")
+        return mixed
 
     def _require_possible(self, scheme: Scheme) -> None:
         kinds = configs.model_types(self.config)
