@@ -12,6 +12,8 @@ from cann_ops_tilelang.backends.cpu.signature import Signature
 from cann_ops_tilelang.backends.definition import Definition
 
 _PASSES = {
+    # The solver spends up to seconds on a kernel, and at best removes a comparison.
+    "arith.z3_rlimit": 1,
     "tirx.disable_vectorize": True,
     "tl.if_stmt_binding_inline_replayable_binds": False,
     "tl.disable_loop_unswitching": True,

@@ -10,6 +10,14 @@ _SIGN = -(2**31)
 
 
 @T.macro
+def cut_off(vector: V.Expr) -> V.Expr:
+    """Return a vector through a variable, so that TileLang's analysis does not expand it again at each of its uses."""
+    held = T.alloc_local((1,), vector.dtype)
+    held[0] = vector
+    return held[0]
+
+
+@T.macro
 def cut_product(x: V.Expr, multiplier: V.Expr, element: Format, rounding: Rounding, uniform: V.Expr) -> V.Expr:
     """Return bf16 bits whose nearest codes are those of `x * multiplier`.
 
@@ -17,16 +25,16 @@ def cut_product(x: V.Expr, multiplier: V.Expr, element: Format, rounding: Roundi
     """
     value = x * multiplier
     if rounding not in ("rint", "round"):
-        magnitude = _saturated_magnitude(value, element)
+        magnitude = cut_off(_saturated_magnitude(value, element))
         nearest, step = _nearest_magnitude(magnitude, element)
-        below = V.if_less(magnitude, nearest, nearest - step, nearest)
+        below = cut_off(V.if_less(magnitude, nearest, nearest - step, nearest))
         if rounding == "floor":
             # A product that underflowed must still count as more than zero.
             positive = V.from_bits(V.maximum(V.bits(magnitude), V.minimum(V.magnitude_bits(x), 1)))
             chosen = V.if_less(V.bits(x), 0, V.if_less(below, positive, below + step, below), below)
         else:
             chosen = V.if_less(uniform * step, magnitude - below, below + step, below)
-        value = _with_sign(chosen, value)
+        value = cut_off(_with_sign(chosen, value))
     # With the last bit set if anything was lost, a value stays on its side of every tie.
     top = V.high_halves(V.bits(value))
     return V.if_equal(V.low_halves(V.bits(value)), V.halves(0), top, top | V.halves(1))

@@ -3,6 +3,7 @@
 from cann_ops_tilelang.backends.cpu import dialect as V
 from cann_ops_tilelang.backends.cpu.language import T
 from cann_ops_tilelang.codec.cpu import scales
+from cann_ops_tilelang.codec.cpu.elements import cut_off
 from cann_ops_tilelang.codec.cpu.tiles import Operands, Tile
 from cann_ops_tilelang.codec.cpu.variants import TILE_BLOCKS, WHOLE_ROW, Encoding
 from cann_ops_tilelang.codec.stochastic import FIRST_FACTOR, GOLDEN, NUMBER_BITS, SECOND_FACTOR
@@ -62,7 +63,7 @@ def uniform(digest: V.Expr, own_keys: V.Expr) -> V.Expr:
 
 
 def _fold(words: V.Expr, shift: int) -> V.Expr:
-    kept = V.keep(words)
+    kept = cut_off(words)
     return kept ^ V.shift_right_unsigned(kept, shift)
 
 
