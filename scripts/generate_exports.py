@@ -19,6 +19,7 @@ HELPERS = {
     "simulate": "backends.simulation",
     "simulate_kernel": "runtime.user_kernels",
     "QuantTensor": "quant.types",
+    "nvfp4_importance": "quant.common",
     "nvfp4_tensor_scale": "quant.common",
     "unpack_from_e2m1fn_x2": "quant.common",
 }

@@ -55,7 +55,7 @@ def run(operator, arguments):
 
 def test_every_public_operator_is_in_the_list():
     helpers = {"checkpoint", "config", "nn", "release_memory", "simulate", "simulate_kernel", "transform"}
-    helpers |= {"unpack_from_e2m1fn_x2", "nvfp4_tensor_scale", "QuantTensor"}
+    helpers |= {"unpack_from_e2m1fn_x2", "nvfp4_importance", "nvfp4_tensor_scale", "QuantTensor"}
     helpers |= cases.families()
     assert set(cann_ops_tilelang.__all__) - helpers == set(cases.OPERATORS)
     assert len({case.id for case in CHECKS}) == len(CHECKS)

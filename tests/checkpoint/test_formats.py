@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
-from cann_ops_tilelang import checkpoint, nn
+from cann_ops_tilelang import checkpoint, nn, quant
 from cann_ops_tilelang.checkpoint import steps
 from cann_ops_tilelang.quant import reference
 
@@ -217,8 +217,24 @@ def test_nvfp4_has_nearly_the_best_scales_and_fused_layers_share_that_of_the_ten
         assert torch.equal(load(tmp_path / "back")[name].float(), values)
         assert torch.equal(nn.fake_quantize(x, "nvfp4").float(), values)
         grids = every_scale[:, None] * E2M1[:8] / stored[f"{name}_global_scale"]
-        least = (x.abs().view(-1, 16, 1, 1) - grids).square().amin(-1).sum(1).amin(-1).sum()
-        assert (values - x).square().sum() <= 1.03 * least
+        importance = quant.nvfp4_importance(x).expand_as(x)
+        errors = (x.abs().view(-1, 16, 1, 1) - grids).square().amin(-1) * importance.reshape(-1, 16, 1)
+        assert ((values - x).square() * importance).sum() <= 1.03 * errors.sum(1).amin(-1).sum()
+
+
+@pytest.mark.parametrize(
+    "dtype",
+    [torch.bfloat16, *(pytest.param(each, marks=pytest.mark.level(2)) for each in (torch.float16, torch.float32))],
+)
+def test_nvfp4_weighs_the_columns_as_fake_quantize_does(dtype, tmp_path, target, monkeypatch):
+    """Some columns have outliers, a third of the weights are zero, and the pieces have more than one task each."""
+    monkeypatch.setattr(steps, "PIECE_BYTES", 1100 * 48 * dtype.itemsize)
+    x = (torch.randn(2500, 48) * (torch.randn(2500, 48) * torch.rand(48)).exp() * (torch.rand(2500, 48) > 0.3)).to(
+        dtype
+    )
+    checkpoint.quantize(save(tmp_path / "source", {"layers.0.up.weight": x}), target, "nvfp4")
+    checkpoint.dequantize(target, tmp_path / "back", dtype)
+    assert torch.equal(load(tmp_path / "back")["layers.0.up.weight"], nn.fake_quantize(x, "nvfp4"))
 
 
 def test_the_mixed_recipe_spends_its_bits_on_the_sensitive_layers(tmp_path, target):

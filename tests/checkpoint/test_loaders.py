@@ -1,5 +1,6 @@
 """Our checkpoints in transformers, and those of compressed-tensors in ours."""
 
+import math
 from pathlib import Path
 
 import pytest
@@ -130,4 +131,5 @@ def test_the_perplexity_of_a_real_model(python, capsys):
     }
     for scheme, limit in {"fp8-block": 3, "mxfp8": 3, "nvfp4-mixed": 8, "mxfp4": 50}.items():
         assert max(rises[scheme]) <= limit
-    assert all(own < peer for own, peer in zip(rises["nvfp4"], rises["torchao's"], strict=True))
+    for own, peer in zip(rises["nvfp4"], rises["torchao's"], strict=True):
+        assert math.log1p(own / 100) <= 0.85 * math.log1p(peer / 100)

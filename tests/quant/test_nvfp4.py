@@ -50,6 +50,23 @@ def test_the_search_finds_a_scale_that_is_exact(library):
     assert (sf.item(), ops.unpack_from_e2m1fn_x2(data)[0, :3].tolist()) == (1.5, [4, 3, -0.5])
 
 
+@both
+@pytest.mark.parametrize(("factors", "value"), [([1, 1], 5.625), ([1000, 1], 6), ([1, 1000], 5.25)])
+def test_the_search_serves_the_column_that_matters(library, factors, value):
+    """6 and 5.25 get the same code."""
+    pair = library.nvfp4_cast(groups([6, 5.25]), ONE, importance=groups(factors)[0].float())
+    assert library.nvfp4_cast_back(pair, "bf16", ONE)[0, :2].tolist() == [value, value]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_the_importance_is_the_cube_of_a_columns_peak_over_its_geometric_mean(dtype):
+    columns = [[3, -3, 3, 3], [1, 1, -1, 16], [0, 1, math.nan, -4], [0, 0, math.inf, 0], [2**-14] * 3 + [2**15]]
+    weight = torch.tensor(columns, dtype=dtype, requires_grad=True).T
+    importance = ops.nvfp4_importance(weight)
+    assert (importance.tolist(), importance.requires_grad) == ([1, 512, 8, 1, 2**30], False)
+    assert ops.nvfp4_importance(weight[:0]).tolist() == [1] * 5
+
+
 def test_the_search_is_within_2_percent_of_trying_every_scale():
     x = torch.randn(64, 512).bfloat16()
     searched, nearest = squared_errors(x), squared_errors(x, search=False)
@@ -81,7 +98,9 @@ def test_a_shared_tensor_scale_changes_no_value_of_fake_quantize(assert_same):
     x, grad = torch.randn(2, 9, 96).bfloat16().requires_grad_(), torch.randn(2, 9, 96).bfloat16()
     shared = 8 * ops.nvfp4_tensor_scale(x)
     result = nn.fake_quantize(x, "nvfp4")
-    expected = reference.nvfp4_cast_back(reference.nvfp4_cast(x.detach().view(18, 96), shared), "bf16", shared)
+    matrix = x.detach().view(18, 96)
+    pair = reference.nvfp4_cast(matrix, shared, importance=ops.nvfp4_importance(matrix))
+    expected = reference.nvfp4_cast_back(pair, "bf16", shared)
     assert_same(result.detach(), expected.view_as(x))
     result.backward(grad)
     assert_same(x.grad, grad)
@@ -133,6 +152,8 @@ def test_e4m3_scales_have_a_clamp_of_their_own():
         (lambda x, sf: ops.nvfp4_cast_back((x[:, :8].char(), sf.float()), "bf16", ONE), TypeError, "sf must"),
         (lambda x, _: ops.nvfp4_cast(x, 1.0), TypeError, "tensor_scale must be a tensor"),
         (lambda x, _: ops.nvfp4_cast(x[:, :15], ONE), ValueError, "even number of columns"),
+        (lambda x, _: ops.nvfp4_cast(x, ONE, search=False, importance=x[0].float()), ValueError, "importance is for"),
+        (lambda x, _: ops.nvfp4_importance(x[0]), ValueError, "x must"),
         (lambda x, _: nn.fake_quantize(x, "nvfp4", 32), ValueError, "block_size with nvfp4"),
         (lambda x, _: ops.nvfp4_tensor_scale(x.double()), TypeError, "x must"),
     ],

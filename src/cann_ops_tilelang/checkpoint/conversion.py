@@ -15,7 +15,7 @@ import torch
 from cann_ops_tilelang import config
 from cann_ops_tilelang.checkpoint.plan import Plan
 from cann_ops_tilelang.checkpoint.ranks import Ranks
-from cann_ops_tilelang.checkpoint.steps import Decode, Encode, Maxima, Step, largest_magnitude, runs_of_rows
+from cann_ops_tilelang.checkpoint.steps import Decode, Encode, Measures, Step, measure_of, runs_of_rows, survey
 from cann_ops_tilelang.checkpoint.target import Target
 
 Progress = Callable[[str, int, int], None]
@@ -100,15 +100,15 @@ def _bits(steps: list[Encode]) -> float | None:
 def _write_shards(plan: Plan, target: Target, pending: list[str], ranks: Ranks, progress: Progress | None) -> None:
     shards = ranks.share({shard: plan.work(shard) for shard in pending})
     done, total = 0, sum(map(plan.work, shards))
-    maxima: Maxima = {}
+    measures: Measures = {}
     for shard in shards:
         if ranks.has_failure():
             return
         squares: dict[str, list[tuple[float, float]]] = defaultdict(list)
         pieces = [(step, piece) for step in plan.shards[shard] for piece in step.pieces()]
         with target.writing(shard) as writer, worker_pool() as workers:
-            measure(plan.shards[shard], workers, maxima)
-            futures = [(step.tensor.name, workers.submit(step.run, piece, writer, maxima)) for step, piece in pieces]
+            measure(plan.shards[shard], workers, measures)
+            futures = [(step.tensor.name, workers.submit(step.run, piece, writer, measures)) for step, piece in pieces]
             for name, future in futures:
                 nbytes, sums = future.result()
                 if sums is not None:
@@ -119,14 +119,17 @@ def _write_shards(plan: Plan, target: Target, pending: list[str], ranks: Ranks, 
         target.acknowledge(shard, {name: _relative_error(sums) for name, sums in squares.items()})
 
 
-def measure(steps: list[Step], workers: ThreadPoolExecutor, maxima: Maxima) -> None:
-    """Read once beforehand the weights that have a scale for the whole tensor."""
-    weights = {peer.name: peer for step in steps for peer in step.peers if peer.name not in maxima}
+def measure(steps: list[Step], workers: ThreadPoolExecutor, measures: Measures) -> None:
+    """Read once beforehand the weights that have a scale for the whole tensor, and forget those of earlier steps."""
+    needed = {peer.name: peer for step in steps for peer in step.peers}
+    for name in measures.keys() - needed.keys():
+        del measures[name]
+    weights = {name: weight for name, weight in needed.items() if name not in measures}
     futures = {
-        name: [workers.submit(largest_magnitude, weight, piece) for piece in runs_of_rows(weight)]
+        name: [workers.submit(survey, weight, piece) for piece in runs_of_rows(weight)]
         for name, weight in weights.items()
     }
-    maxima.update({name: max(future.result() for future in own) for name, own in futures.items()})
+    measures.update({name: measure_of([future.result() for future in own]) for name, own in futures.items()})
 
 
 @contextmanager

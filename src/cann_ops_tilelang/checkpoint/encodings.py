@@ -1,7 +1,7 @@
 """The ways to store one quantized weight."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +10,14 @@ from cann_ops_tilelang import quant
 from cann_ops_tilelang.checkpoint import weights
 from cann_ops_tilelang.checkpoint.shards import Entry
 from cann_ops_tilelang.checkpoint.weights import MX_BLOCK, NVFP4_BLOCK, ROW_PART, Block, grid
+
+
+class Measure(NamedTuple):
+    """What a cast of some rows must know of their whole weight, if it has a scale for the tensor."""
+
+    maximum: float = 0.0
+    """The largest magnitude under that scale."""
+    importance: Tensor | None = None
 
 
 class Encoding:
@@ -27,8 +35,8 @@ class Encoding:
     def entries(self, weight: Entry) -> tuple[Entry, ...]:
         raise NotImplementedError
 
-    def encode(self, rows: Tensor, maximum: float) -> tuple[Tensor, ...]:
-        """Quantize whole blocks. `maximum` is the largest magnitude under the tensor's scale, if there is one."""
+    def encode(self, rows: Tensor, measure: Measure) -> tuple[Tensor, ...]:
+        """Quantize whole blocks."""
         raise NotImplementedError
 
     def decode(self, stored: tuple[Tensor, ...], dtype: torch.dtype) -> Tensor:
@@ -68,7 +76,7 @@ class Fp8Block(Encoding):
         name = _v4_scale(weight) if self.is_v4 else f"{weight.name}_scale_inv"
         return self._codes(weight, "", ""), Entry.of(name, self.scale_dtype, grid(weight.shape, self.block))
 
-    def encode(self, rows: Tensor, maximum: float) -> tuple[Tensor, ...]:
+    def encode(self, rows: Tensor, measure: Measure) -> tuple[Tensor, ...]:
         codes, scales = quant.per_block_cast(rows, "e4m3", self.block, round_sf=self.has_powers_of_two)
         return codes, scales if self.scale_dtype == "F32" else scales.to(torch.float8_e8m0fnu).view(torch.uint8)
 
@@ -84,7 +92,7 @@ class Fp8Rows(Encoding):
     def entries(self, weight: Entry) -> tuple[Entry, ...]:
         return self._codes(weight, "", ""), Entry.of(f"{weight.name}_scale", "F32", (weight.shape[0], 1))
 
-    def encode(self, rows: Tensor, maximum: float) -> tuple[Tensor, ...]:
+    def encode(self, rows: Tensor, measure: Measure) -> tuple[Tensor, ...]:
         scales = quant.per_block_cast_with_sf_only(rows, "e4m3", ROW_PART, round_sf=True).amax(1, keepdim=True)
         spread = weights.spread(scales, *rows.shape)
         return quant.per_block_cast_with_precomputed_sf(rows, "e4m3", ROW_PART, spread, round_sf=True), scales
@@ -114,7 +122,7 @@ class Mx(Encoding):
             return self._codes(weight, weight.name, "I8"), Entry.of(_v4_scale(weight), "F8_E8M0", shape)
         return self._codes(weight, f"{weight.name}_packed", "U8"), Entry.of(f"{weight.name}_scale", "U8", shape)
 
-    def encode(self, rows: Tensor, maximum: float) -> tuple[Tensor, ...]:
+    def encode(self, rows: Tensor, measure: Measure) -> tuple[Tensor, ...]:
         """Both rules lose less than OCP's, under which a block's largest values may saturate by a quarter."""
         if self.bits == 8:
             codes, pairs = quant.dynamic_mx_quant(rows, dst_type=torch.float8_e4m3fn, scale_alg=1)
@@ -140,9 +148,9 @@ class Nvfp4(Encoding):
             Entry.of(f"{weight.name}_global_scale", "F32", (1,)),
         )
 
-    def encode(self, rows: Tensor, maximum: float) -> tuple[Tensor, ...]:
-        tensor_scale = quant.nvfp4_tensor_scale(torch.tensor(maximum, dtype=torch.float32, device="cpu"))
-        codes, scales = quant.nvfp4_cast(rows, tensor_scale)
+    def encode(self, rows: Tensor, measure: Measure) -> tuple[Tensor, ...]:
+        tensor_scale = quant.nvfp4_tensor_scale(torch.tensor(measure.maximum, dtype=torch.float32, device="cpu"))
+        codes, scales = quant.nvfp4_cast(rows, tensor_scale, importance=measure.importance)
         return codes, scales, tensor_scale.reciprocal().view(1)  # which is exact, for a power of two
 
     def decode(self, stored: tuple[Tensor, ...], dtype: torch.dtype) -> Tensor:

@@ -104,7 +104,12 @@ def _steps(weights: Mapping[str, Stored | Quantized], model: Model, selection: S
 def _kept(weight: Stored | Quantized, model: Model, selection: Selection) -> Step:
     """In a quantized model, transformers does not cast to the model's dtype what it joins or reorders."""
     architecture = model.architecture
-    if architecture and isinstance(weight, Stored) and weight.dtype in FLOATS and architecture.is_converted(weight.name):
+    if (
+        architecture
+        and isinstance(weight, Stored)
+        and weight.dtype in FLOATS
+        and architecture.is_converted(weight.name)
+    ):
         usual = weight.dtype if selection.scheme.is_fp8 else "BF16"
         if (dtype := "F32" if architecture.is_always_fp32(weight.name) else usual) != weight.dtype:
             return Cast(weight, dtype)

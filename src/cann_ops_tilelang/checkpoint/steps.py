@@ -8,10 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from cann_ops_tilelang.checkpoint.cpu.sums import squares
-from cann_ops_tilelang.checkpoint.encodings import Encoding
+from cann_ops_tilelang.checkpoint.cpu.sums import column_bits, joined, squares
+from cann_ops_tilelang.checkpoint.encodings import Encoding, Measure
 from cann_ops_tilelang.checkpoint.shards import FLOATS, Entry, Stored, Writer
 from cann_ops_tilelang.checkpoint.weights import Quantized, Weight, not_finite
+from cann_ops_tilelang.quant.common import importance_from
 
 PIECE_BYTES = 7 << 20
 """Large, to spread Python's cost, but under the size from which a cast writes past the caches."""
@@ -31,8 +32,8 @@ class Done(NamedTuple):
     squares: tuple[float, float] | None = None
 
 
-Maxima = dict[str, float]
-"""The largest magnitude of each weight that a step's `peers` name."""
+Measures = dict[str, Measure]
+"""That of each weight that a step's `peers` name."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class Copy:
         total = self.tensor.nbytes
         return (Piece(first, min(PIECE_BYTES, total - first)) for first in range(0, total, PIECE_BYTES))
 
-    def run(self, piece: Piece, writer: Writer, maxima: Maxima) -> Done:
+    def run(self, piece: Piece, writer: Writer, measures: Measures) -> Done:
         writer.write(self.tensor, piece.first, self.tensor.read(piece.first, piece.size))
         return Done(piece.size)
 
@@ -68,16 +69,17 @@ class Encode:
     def pieces(self) -> Iterator[Piece]:
         return runs_of_rows(self.tensor, self.encoding.block[0])
 
-    def run(self, piece: Piece, writer: Writer, maxima: Maxima) -> Done:
+    def run(self, piece: Piece, writer: Writer, measures: Measures) -> Done:
         weight = self.tensor.rows(piece.first, piece.size)
-        maximum = max((maxima[peer.name] for peer in self.peers), default=0.0)
-        stored = self.encoding.encode(weight, maximum)
+        maximum = max((measures[peer.name].maximum for peer in self.peers), default=0.0)
+        measure = measures.get(self.tensor.name, Measure())._replace(maximum=maximum)
+        stored = self.encoding.encode(weight, measure)
         sums = _squares(weight, self.encoding.decode(stored, weight.dtype))
         if not math.isfinite(sums[0]):
             _require_finite(weight, piece, self.tensor)
             # A value near the end of its dtype's range was rounded up, out of it. This limit is a code in its block.
             limit = math.ldexp(self.encoding.last_step, math.frexp(torch.finfo(weight.dtype).max)[1])
-            stored = self.encoding.encode(weight.clamp(-limit, limit), maximum)
+            stored = self.encoding.encode(weight.clamp(-limit, limit), measure)
             sums = _squares(weight, self.encoding.decode(stored, weight.dtype))
         firsts = piece.first, piece.first // self.encoding.block[0], 0
         for entry, first, rows in zip(self.outputs, firsts, stored, strict=False):
@@ -101,7 +103,7 @@ class Decode:
             return runs_of_rows(weight, weight.shape[-2])
         return runs_of_rows(weight, height if height < weight.shape[-2] else 1)
 
-    def run(self, piece: Piece, writer: Writer, maxima: Maxima) -> Done:
+    def run(self, piece: Piece, writer: Writer, measures: Measures) -> Done:
         weight = self.tensor.rows(piece.first, piece.size)
         writer.write_rows(self.tensor, piece.first, weight)
         return Done(weight.nbytes)
@@ -123,7 +125,7 @@ class Cast:
     def pieces(self) -> Iterator[Piece]:
         return Copy(self.tensor).pieces()
 
-    def run(self, piece: Piece, writer: Writer, maxima: Maxima) -> Done:
+    def run(self, piece: Piece, writer: Writer, measures: Measures) -> Done:
         old, new = FLOATS[self.tensor.dtype], FLOATS[self.dtype]
         values = self.tensor.read(piece.first, piece.size).view(old)
         writer.write(self.outputs[0], piece.first // old.itemsize * new.itemsize, values.to(new))
@@ -148,12 +150,23 @@ def runs_of_rows(weight: Entry, height: int = 1) -> Iterator[Piece]:
             yield Piece(matrix * rows + row, min(step, rows - row))
 
 
-def largest_magnitude(weight: Weight, piece: Piece) -> float:
+def survey(weight: Weight, piece: Piece) -> Tensor:
+    """Return the `column_bits` of a piece, which must be finite."""
     rows = weight.rows(piece.first, piece.size)
-    least, most = map(float, rows.aminmax())
-    if not math.isfinite(most - least):
+    bits = column_bits(rows)
+    if not math.isfinite(_maximum(bits)):
         _require_finite(rows, piece, weight)
-    return max(-least, most)
+    return bits
+
+
+def measure_of(surveys: list[Tensor]) -> Measure:
+    """Return that of a weight, from those of its pieces."""
+    bits = joined(torch.stack(surveys))
+    return Measure(_maximum(bits), importance_from(bits[0] >> 16, bits[1], bits[2]))
+
+
+def _maximum(bits: Tensor) -> float:
+    return float(bits[0].max().int().view(torch.float32))
 
 
 def _require_finite(rows: Tensor, piece: Piece, weight: Weight) -> None:

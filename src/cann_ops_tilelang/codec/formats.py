@@ -45,7 +45,8 @@ Scaling = Literal[
 - `ceil`: that scale, rounded up to a power of two.
 - `e4m3`: the exact scale over the tensor's scale, rounded to an e4m3 number above zero. The multiplier is the
   reciprocal of its product with the tensor's scale.
-- `searched`: likewise, but whichever of that number's `NEIGHBOURS` gives the least squared error. It is for NVFP4.
+- `searched`: likewise, but whichever of that number's `NEIGHBOURS` gives the least squared error, with each column's
+  weighted by its importance. It is for NVFP4.
 - `given`: the scale is an input, and the multiplier its reciprocal.
 - `given_exponent`: likewise, but only the scale's exponent field counts.
 - `mx_floor`: `2^(floor(log2(a)) - emax)`, and at least 2^-127.

@@ -52,6 +52,13 @@ class Target(NamedTuple):
     """The rows of `sf` and of the padding below it, if it is written."""
     mx: bool = False
     tensor_scale: Tensor | None = None
+    importance: Tensor | None = None
+    """For a search: a contiguous fp32 factor for each column's squared error."""
+
+    @property
+    def search_arguments(self) -> tuple[Tensor, ...]:
+        """The last arguments of a kernel that searches. Any other has none."""
+        return () if self.importance is None else (self.importance,)
 
     @property
     def writes(self) -> Writes:

@@ -5,7 +5,7 @@
 from cann_ops_tilelang.quant.batched_transpose_weight_sf import batched_transpose_weight_sf
 from cann_ops_tilelang.quant.cast import cast
 from cann_ops_tilelang.quant.cast_back import cast_back, per_token_cast_back
-from cann_ops_tilelang.quant.common import nvfp4_tensor_scale, unpack_from_e2m1fn_x2
+from cann_ops_tilelang.quant.common import nvfp4_importance, nvfp4_tensor_scale, unpack_from_e2m1fn_x2
 from cann_ops_tilelang.quant.dynamic_mx_quant import dynamic_mx_dequant, dynamic_mx_quant
 from cann_ops_tilelang.quant.nvfp4_cast import nvfp4_cast, nvfp4_cast_back
 from cann_ops_tilelang.quant.per_block_cast import (
@@ -32,6 +32,7 @@ __all__ = [
     "dynamic_mx_quant",
     "nvfp4_cast",
     "nvfp4_cast_back",
+    "nvfp4_importance",
     "nvfp4_tensor_scale",
     "per_block_cast",
     "per_block_cast_lossless",

@@ -40,3 +40,28 @@ def nvfp4_tensor_scale(x: Tensor) -> Tensor:
     # 4 * 448 is 1.75 * 2^10. The fraction carries into the exponent if it is above that of 1.75.
     power = (largest.reshape(1).view(torch.int32) + (0x7FFFFF - 0x600000)) & 0x7F800000
     return (power - (10 << 23)).clamp_min((127 - 100) << 23).view(torch.float32).reshape(())
+
+
+def nvfp4_importance(x: Tensor) -> Tensor:
+    """Return an `importance` for `nvfp4_cast` of a layer's weight, as a `(hidden,)` fp32 tensor outside autograd.
+
+    A trained layer's few large inputs tend to meet columns that are mostly small and have some outliers. So a column's
+    importance is about the cube of its largest magnitude over the geometric mean of its magnitudes, and at most 2^30.
+    Zeros, infinities and NaN do not count. The bits of a bf16 number stand for its logarithm, so that all sums are
+    exact, and every device gives the same result.
+
+    Args:
+        x: `(rows, hidden)`, bf16, fp16 or fp32.
+    """
+    if not isinstance(x, Tensor):
+        raise TypeError(f"x must be a tensor, got {type(x).__name__}")
+    rows, hidden = check.axes("x", x, VALUE_DTYPES, "rows", "hidden")
+    sizes = (x.detach().abs() if rows else x.new_zeros(1, hidden)).nan_to_num_(0, 0)
+    logs = sizes.view(torch.int16) if x.dtype == torch.bfloat16 else sizes.float().view(torch.int32) >> 16
+    return importance_from(logs.amax(0), logs.sum(0), logs.count_nonzero(0))
+
+
+def importance_from(largest: Tensor, total: Tensor, count: Tensor) -> Tensor:
+    """Return `nvfp4_importance` from the upper 16 bits of each column's magnitudes. `count` are those above zero."""
+    spread = largest - total // count.clamp_min(1)
+    return (((3 * spread).clamp_max(30 << 7) + (127 << 7)) << 16).int().view(torch.float32)

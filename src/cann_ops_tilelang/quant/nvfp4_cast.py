@@ -13,7 +13,9 @@ from cann_ops_tilelang.runtime import Call, check, operator
 _BLOCK = 1, NVFP4_GROUP
 
 
-def nvfp4_cast(x: Tensor, tensor_scale: Tensor, *, search: bool = True) -> QuantTensor:
+def nvfp4_cast(
+    x: Tensor, tensor_scale: Tensor, *, search: bool = True, importance: Tensor | None = None
+) -> QuantTensor:
     """Quantize a matrix to NVFP4, so that `x[t, d] ≈ data[t, d] * sf[t, d // 16] * tensor_scale`.
 
     For a group of 16 columns whose largest magnitude is a, in fp32:
@@ -30,12 +32,17 @@ def nvfp4_cast(x: Tensor, tensor_scale: Tensor, *, search: bool = True) -> Quant
         search: Try that `sf`, its two neighbours, and the e4m3 numbers 4, 5 and 6 steps above it, which take a to about
             4. Take the one under which the group's squared error is least; the smallest of equals. On normal data that
             saves a quarter of the squared error.
+        importance: `(hidden,)` fp32, by which the search multiplies each column's squared error; by default 1. For a
+            layer's weight, give `nvfp4_importance(x)`, or the mean squares of its inputs if you have measured them. It
+            must be finite and not negative, which is not checked.
 
     Returns:
         `(data, sf)`: `(tokens, hidden / 2)` int8 with the even column in the low nibble, and
         `(tokens, ceil(hidden / 16))` `float8_e4m3fn`.
     """
-    return _nvfp4_cast(x, tensor_scale, search)
+    if search is True and importance is None and isinstance(x, Tensor):
+        importance = x.new_ones(x.shape[-1:], dtype=torch.float32)
+    return _nvfp4_cast(x, tensor_scale, search, importance)
 
 
 def nvfp4_cast_back(x: QuantTensor, fmt: str, tensor_scale: Tensor) -> Tensor:
@@ -52,8 +59,12 @@ def nvfp4_cast_back(x: QuantTensor, fmt: str, tensor_scale: Tensor) -> Tensor:
 
 
 @operator()
-def _nvfp4_cast(call: Call, x: Tensor, tensor_scale: Tensor, search: bool) -> tuple[Tensor, Tensor]:
-    pair = quantized(call, x, tensor_scale, search)
+def _nvfp4_cast(
+    call: Call, x: Tensor, tensor_scale: Tensor, search: bool, importance: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    if search != (importance is not None):
+        raise ValueError(f"importance is for a search, and only for that, but search is {search}")
+    pair = quantized(call, x, tensor_scale, importance)
     return pair.data, pair.sf
 
 
@@ -65,12 +76,16 @@ def _nvfp4_cast_back(call: Call, data: Tensor, sf: Tensor, fmt: str, tensor_scal
     return dequantized(call, Quantized(data, sf, E2M1, _BLOCK, rows, tensor_scale=_checked(tensor_scale)), fmt)
 
 
-def quantized(call: Call, x: Tensor, tensor_scale: Tensor, search: bool) -> Quantized:
-    """Check the arguments of `nvfp4_cast`, and cast."""
+def quantized(call: Call, x: Tensor, tensor_scale: Tensor, importance: Tensor | None) -> Quantized:
+    """Check the arguments of `nvfp4_cast`, and cast. Without `importance` there is no search."""
     shape, tensor_scale = layout.values(x), _checked(tensor_scale)
+    if importance is not None:
+        check.tensor("importance", importance, check.FP32, (shape[1],))
+        importance = importance.contiguous()
     data = layout.codes(call, shape, E2M1)
     target, sf = layout.target(call, shape, E2M1, _BLOCK, data, torch.float8_e4m3fn, column_major=False)
-    blockwise.quantize(call, x, target._replace(tensor_scale=tensor_scale), Recipe("searched" if search else "e4m3"))
+    target = target._replace(tensor_scale=tensor_scale, importance=importance)
+    blockwise.quantize(call, x, target, Recipe("e4m3" if importance is None else "searched"))
     return Quantized(data, sf, E2M1, _BLOCK, shape[0], tensor_scale=tensor_scale)
 
 

@@ -238,7 +238,7 @@ def dynamic_mx_dequant(
     return product.to(out_dtype).contiguous()
 
 
-def nvfp4_cast(x: Tensor, tensor_scale: Tensor, search: bool = True) -> QuantTensor:
+def nvfp4_cast(x: Tensor, tensor_scale: Tensor, search: bool = True, importance: Tensor | None = None) -> QuantTensor:
     """See `cann_ops_tilelang.nvfp4_cast`."""
     block, sizes = (1, NVFP4_GROUP), F.pad(x.float().abs(), (0, -x.shape[1] % NVFP4_GROUP))
     amax = _block_maxima(sizes, block)
@@ -247,9 +247,13 @@ def nvfp4_cast(x: Tensor, tensor_scale: Tensor, search: bool = True) -> QuantTen
         codes = (encode(sf, E4M3).long()[..., None] + torch.tensor(NEIGHBOURS)).clamp(1, LARGEST_E4M3_CODE)
         candidates = magnitudes(E4M3)[codes].float()
         multipliers, errors = 1 / (candidates * tensor_scale), torch.zeros_like(candidates)
+        factors = F.pad(
+            sizes.new_ones(x.shape[1]) if importance is None else importance, (0, -x.shape[1] % NVFP4_GROUP)
+        )
         for k in range(NVFP4_GROUP):  # in fp32 and in this order, so that near ties fall as in the kernels
             scaled = sizes[:, k::NVFP4_GROUP, None] * multipliers
-            errors += (scaled - magnitudes(E2M1)[encode(scaled, E2M1).long() % 8].float()).square()
+            distances = scaled - magnitudes(E2M1)[encode(scaled, E2M1).long() % 8].float()
+            errors += distances.square() * factors[k::NVFP4_GROUP, None]
         errors *= candidates.square()
         best = candidates.gather(-1, errors.argmin(-1, keepdim=True))[..., 0]
         sf = best.where(errors.amin(-1).isfinite(), sf)

@@ -7,7 +7,7 @@ from cann_ops_tilelang.codec import layout, recipes
 from cann_ops_tilelang.codec.quantized import Quantized
 from cann_ops_tilelang.quant import blockwise, mx_arguments
 from cann_ops_tilelang.quant.cast_back import decode
-from cann_ops_tilelang.quant.common import nvfp4_tensor_scale
+from cann_ops_tilelang.quant.common import nvfp4_importance, nvfp4_tensor_scale
 from cann_ops_tilelang.quant.dynamic_mx_quant import dequantize, quantized
 from cann_ops_tilelang.quant.nvfp4_cast import quantized as as_nvfp4
 from cann_ops_tilelang.runtime import Call, gradient_of, operator
@@ -24,8 +24,8 @@ def mx_round_trip(x: Tensor, dst_type: torch.dtype, block_size: int, scale_alg: 
 
 
 def nvfp4_round_trip(x: Tensor) -> Tensor:
-    """Return what `nvfp4_cast` and then `nvfp4_cast_back` make of a matrix under its own tensor scale, in its dtype."""
-    return _nvfp4_round_trip(x, nvfp4_tensor_scale(x))
+    """Return what `nvfp4_cast` and then `nvfp4_cast_back` make of a layer's weight, in its dtype."""
+    return _nvfp4_round_trip(x, nvfp4_tensor_scale(x), nvfp4_importance(x))
 
 
 @operator()
@@ -51,8 +51,8 @@ def _mx_round_trip(
 
 
 @operator()
-def _nvfp4_round_trip(call: Call, x: Tensor, tensor_scale: Tensor) -> Tensor:
-    pair, result = as_nvfp4(call, x, tensor_scale, search=True), call.empty(x.shape, x.dtype)
+def _nvfp4_round_trip(call: Call, x: Tensor, tensor_scale: Tensor, importance: Tensor) -> Tensor:
+    pair, result = as_nvfp4(call, x, tensor_scale, importance), call.empty(x.shape, x.dtype)
     decode(call, pair, result)
     return result
 
@@ -64,5 +64,5 @@ def _straight_through(grad: Tensor) -> Tensor:
 
 
 @gradient_of(_nvfp4_round_trip, "result")
-def _straight_through_nvfp4(grad: Tensor) -> tuple[Tensor, None]:
-    return grad, None
+def _straight_through_nvfp4(grad: Tensor) -> tuple[Tensor, None, None]:
+    return grad, None, None

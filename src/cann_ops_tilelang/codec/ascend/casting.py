@@ -44,6 +44,7 @@ class Parameters:
     limits: scales.Limits
     cores: Expr
     tensor_scale: Buffer
+    importance: Buffer
 
 
 @dataclass(frozen=True)
@@ -69,9 +70,9 @@ def parameters(cast: Cast) -> Parameters:
     sf = builder.arg("sf", unused if cast.writes == "values" else Window(cast.target, cast.tile).declare("sf"))
     names = "batches", "period", "least", "threshold", "shift", "cores"
     batches, period, *limits, cores = (builder.arg(name, T.int32()) for name in names)
-    return Parameters(
-        cast, result, sf, batches, period, scales.Limits(*limits), cores, tensor_scale_parameter(cast.target)
-    )
+    tensor_scale, declared = tensor_scale_parameter(cast.target), T.Tensor((T.dynamic("importance_size"),), "float32")
+    importance = builder.arg("importance", declared) if cast.rule == "searched" else None
+    return Parameters(cast, result, sf, batches, period, scales.Limits(*limits), cores, tensor_scale, importance)
 
 
 @T.macro
@@ -113,6 +114,8 @@ def cast_tile(target: Parameters, operands: Operands, tile: Tile) -> None:
     cast = target.cast
     if cast.has_given_scales:
         scales.fetch(operands.tables, target.sf, tile)
+    if cast.rule == "searched":
+        T.copy(target.importance[tile.left : tile.left + tile.width], operands.tables.importance_ub[: tile.width])
     (_cast_at_once if cast.chunk == cast.tile else _cast_in_chunks)(operands, tile)
     if _writes_scales(cast):
         scales.send(operands.tables, target.sf, tile)

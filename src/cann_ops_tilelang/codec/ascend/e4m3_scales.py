@@ -8,7 +8,7 @@ import torch
 from cann_ops_tilelang.backends.ascend.language import S, T
 from cann_ops_tilelang.codec.ascend.decoders import EXPONENT, Tile
 from cann_ops_tilelang.codec.ascend.sources import Source
-from cann_ops_tilelang.codec.ascend.windows import Expr, Register, from_e4m3, to_e4m3
+from cann_ops_tilelang.codec.ascend.windows import Buffer, Expr, Register, from_e4m3, to_e4m3
 from cann_ops_tilelang.codec.formats import (
     E2M1,
     E4M3,
@@ -26,6 +26,7 @@ class Blocks:
     """A block in each lane. For a search each is one slot wide, and its tile is all in the source's `values_ub`."""
 
     source: Source
+    importance_ub: Buffer
     tile: Tile
     slots: Register
     columns: Register
@@ -53,9 +54,10 @@ def search(start: Register, factor: Register, blocks: Blocks, reciprocal: Callab
         multiplier = T.reinterpret(reciprocal(S.vmul(scale, factor)), "float32x64")
         error = S.vdup(0.0, "float32")
         for k in T.serial(NVFP4_GROUP):
-            size = S.vmul(S.vabs(_gather(blocks, k)), multiplier)
+            values, importance = _gather(blocks, k)
+            size = S.vmul(S.vabs(values), multiplier)
             distance = S.vsub(size, _rounded(size, E2M1))
-            error = S.vadd(error, S.vmul(distance, distance))
+            error = S.vadd(error, S.vmul(S.vmul(distance, distance), importance))
         total = S.vmul(error, S.vmul(scale, scale))
         is_better = S.vcmp(total, least, op="lt")
         best = S.vsel(scale, best, is_better)
@@ -64,19 +66,23 @@ def search(start: Register, factor: Register, blocks: Blocks, reciprocal: Callab
 
 
 @T.macro
-def _gather(blocks: Blocks, k: Expr) -> Register:
-    """Return each block's `k`th value, or zero past the matrix. 16-bit numbers arrive in a lane's lower half."""
+def _gather(blocks: Blocks, k: Expr) -> tuple[Register, Register]:
+    """Return each block's `k`th value and its importance, or zeros past the matrix."""
     cast = blocks.source.cast
     columns = S.vadds(S.vmuls(blocks.columns, NVFP4_GROUP), T.uint32(k))
     inside = S.vcmps(columns, T.uint32(blocks.tile.width), blocks.inside, "lt")
     places = S.vadds(S.vmuls(blocks.slots, NVFP4_GROUP), T.uint32(k))
     if cast.dtype == torch.float32:
         values = S.vgather2(_whole(blocks.source), places, inside)
-    else:
+    else:  # they arrive in a lane's lower half
         values = S.vcvt(
             S.vgather2(_whole(blocks.source), T.reinterpret(places, "uint16x128"), inside), "float32", part=0
         )
-    return values
+    return values, S.vgather2(_whole_vector(blocks.importance_ub), columns, inside)
+
+
+def _whole_vector(buffer: Buffer) -> Expr:
+    return T.access_ptr(buffer[0], "r", extent=buffer.shape[0])
 
 
 def _whole(source: Source) -> Expr:

@@ -45,7 +45,8 @@ def cast(
     result = None if data is None else in_rows(data if sf is None else data.view(torch.uint8))
     rule, *limits = _rule(target.format, how)
     kernel = kernel_for(tiling.choose(dtype, value_bytes, storage, rule, how.rounding, target.writes, columns))
-    kernel(*inputs, result, sf, rows // target.period, target.period, *limits, call.cores, *tensor_scale_of(target))
+    sizes = rows // target.period, target.period, *limits, call.cores
+    kernel(*inputs, result, sf, *sizes, *tensor_scale_of(target), *target.search_arguments)
 
 
 def _rule(element: Format, how: Recipe) -> tuple[tiling.Rule, int, int, int]:

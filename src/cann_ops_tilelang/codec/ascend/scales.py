@@ -57,12 +57,14 @@ class Tables:
     terms_ub: Buffer
     digests_ub: Buffer
     """For stochastic rounding: the sum of each slot's terms, and that of its block in the form of `multipliers_ub`."""
+    importance_ub: Buffer
+    """For a search: that of the tile's columns."""
     tensor_scale_ub: Buffer
 
     def versions(self) -> dict[Buffer, int]:
-        """Return the entries for `T.annotate_buffer_versions`. Only `sf_ub` is copied."""
+        """Return the entries for `T.annotate_buffer_versions`. Only `sf_ub` and `importance_ub` are copied."""
         stages = {self.peaks_ub: 1, self.sf_ub: STAGES, self.multipliers_ub: 1, self.factors_ub: 1}
-        stages |= {self.terms_ub: 1, self.digests_ub: 1}
+        stages |= {self.terms_ub: 1, self.digests_ub: 1, self.importance_ub: STAGES}
         return {buffer: count for buffer, count in stages.items() if buffer is not None}
 
 
@@ -87,9 +89,9 @@ def allocate(cast: Cast, tensor_scale: Buffer) -> Tables:
     factors_ub = T.alloc_shared((slots,), "float32") if cast.writes == "values" else None
     terms_ub = T.alloc_shared((-(-slots // LANES) * LANES,), "uint32") if cast.has_digests else None
     digests_ub = T.alloc_shared((slots,), "float32") if cast.has_digests else None
-    return Tables(
-        cast, window, peaks_ub, sf_ub, multipliers_ub, factors_ub, terms_ub, digests_ub, hold_tensor_scale(tensor_scale)
-    )
+    importance_ub = T.alloc_shared((cast.tile[COLUMNS],), "float32") if cast.rule == "searched" else None
+    buffers = peaks_ub, sf_ub, multipliers_ub, factors_ub, terms_ub, digests_ub, importance_ub
+    return Tables(cast, window, *buffers, hold_tensor_scale(tensor_scale))
 
 
 @T.macro
@@ -135,7 +137,7 @@ def derive(tables: Tables, tile: Tile, limits: Limits, source: Source) -> None:
             else:
                 peak = peaks.gather(cast, tables.peaks_ub, tile, slots, inside)
                 if cast.rule in E4M3_SCALINGS:
-                    blocks = e4m3_scales.Blocks(source, tile, slots, j, inside)
+                    blocks = e4m3_scales.Blocks(source, tables.importance_ub, tile, slots, j, inside)
                     scale, multiplier = _from_peak_in_e4m3(tables, peak, limits, constants, blocks)
                 else:
                     scale, multiplier = _from_peak(cast, peak, limits, constants)

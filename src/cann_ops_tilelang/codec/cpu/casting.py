@@ -41,6 +41,7 @@ class Parameters:
     bound: V.Expr
     bypasses_cache: V.Expr
     tensor_scale: V.Buffer
+    importance: V.Buffer
 
 
 def parameters(cast: Cast) -> Parameters:
@@ -53,7 +54,8 @@ def parameters(cast: Cast) -> Parameters:
         "bypasses_cache": T.int64(),
     }
     appended = {name: builder.arg(name, kind) for name, kind in declared.items()}
-    return Parameters(cast, **appended, tensor_scale=scales.tensor_scale_parameter(cast.target))
+    tensor_scale = scales.tensor_scale_parameter(cast.target)
+    return Parameters(cast, **appended, tensor_scale=tensor_scale, importance=search.importance_parameter(cast))
 
 
 def run(target: Parameters, task: V.Expr, produce: Producer) -> None:
@@ -66,21 +68,28 @@ def run(target: Parameters, task: V.Expr, produce: Producer) -> None:
 def quantize(target: Parameters, tile: Tile, values: Values) -> None:
     """Cast a tile whose values are in memory."""
     operands = Operands(
-        values, target.data, target.sf, target.columns, target.bound, target.bypasses_cache, target.tensor_scale
+        values,
+        target.data,
+        target.sf,
+        target.columns,
+        target.bound,
+        target.bypasses_cache,
+        target.tensor_scale,
+        target.importance,
     )
     (_quantize_columns if target.cast.target.width == 1 else _quantize_blocks)(target.cast, operands, tile)
 
 
 def _rule(
-    cast: Cast, operands: Operands, peak: V.Expr, sizes: V.Buffer = None, first: V.Expr = 0
+    cast: Cast, operands: Operands, peak: V.Expr, searched: tuple[V.Buffer, V.Buffer] | None = None, first: V.Expr = 0
 ) -> tuple[V.Expr, V.Expr]:
-    """Return the scales and multipliers of a vector of blocks. A search needs the tile's `sizes`, and the `first`."""
+    """Return the scales and multipliers of a vector of blocks. A search needs the tile's blocks, and the `first`."""
     if cast.scaling not in E4M3_SCALINGS:
         return scales.from_maxima(peak, cast.target.format, cast.scaling, operands.bound)
     peak = V.keep(peak)
     scale = scales.nearest_e4m3(peak, cast.target.format, operands.bound, operands.tensor_scale)
-    if sizes is not None:
-        scale = search.least_error(scale, sizes, first, operands.tensor_scale)
+    if searched is not None:
+        scale = search.least_error(scale, searched, first, operands.tensor_scale)
     return scales.with_multipliers(scale, peak, operands.tensor_scale)
 
 
@@ -107,10 +116,10 @@ def _quantize_blocks(cast: Cast, operands: Operands, tile: Tile) -> None:
         for i in T.serial(down):
             for row in tiles.rows_of(tile, i):
                 _gather_maxima(cast, operands, tile, row, slots, i * across, row == tile.top + i * tile.block_rows)
-        sizes = search.magnitudes(operands, tile, across) if cast.scaling == "searched" else None
+        searched = search.blocks(operands, tile, across) if cast.scaling == "searched" else None
         for vector in T.serial(vector_count):
             block = vector * V.lanes()
-            scale, multiplier = _rule(cast, operands, matrix.fp32_bits(V.slot_maxima(slots, block)), sizes, block)
+            scale, multiplier = _rule(cast, operands, matrix.fp32_bits(V.slot_maxima(slots, block)), searched, block)
             V.store(block_scales[block], scale, V.lanes())
             V.store(multipliers[block], multiplier, V.lanes())
         if cast.writes != "values":

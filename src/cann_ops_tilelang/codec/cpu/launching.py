@@ -70,6 +70,7 @@ def cast(
             how.bound,
             bypasses_cache,
             *tensor_scale_of(target),
+            *target.search_arguments,
         )
 
 

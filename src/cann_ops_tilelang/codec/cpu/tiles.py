@@ -55,6 +55,7 @@ class Operands:
     bound: V.Expr
     bypasses_cache: V.Expr
     tensor_scale: V.Buffer
+    importance: V.Buffer
 
 
 @T.macro

@@ -31,6 +31,7 @@ class Parameters:
     width: C.Expr
     bound: C.Expr
     grid: teams.Grid
+    importance: C.Buffer
 
     @property
     def blocks(self) -> C.Expr:
@@ -48,7 +49,9 @@ def parameters(cast: Cast) -> Parameters:
     data = builder.arg("data", T.Tensor(C.sizes("data_size"), "uint8")) if cast.writes == "codes" else None
     sf = None if cast.writes == "values" else scales.parameters("sf", cast.scales)
     width, bound = builder.arg("width", T.int64()), builder.arg("bound", T.float32())
-    return Parameters(cast, data, sf, width, bound, teams.grid_parameters())
+    grid, declared = teams.grid_parameters(), T.Tensor(C.sizes("importance_size"), "float32")
+    importance = builder.arg("importance", declared) if cast.scaling == "searched" else None
+    return Parameters(cast, data, sf, width, bound, grid, importance)
 
 
 @T.macro
@@ -135,16 +138,16 @@ def _find_scales(target: Parameters, team: teams.Team, producer: Producer, diges
         peaks = _find_peaks_in_pairs(team, producer, producer.narrow, target.count)
     else:
         peaks = _find_peaks(team, producer, target.count, digest)
-    return teams.agree(team, peaks, partial(_rule, target, producer), target.sf)
+    return teams.agree(team, peaks, partial(_rule, target, team, producer), target.sf)
 
 
-def _rule(target: Parameters, producer: Producer, peak: C.Expr) -> tuple[C.Expr, C.Expr]:
+def _rule(target: Parameters, team: teams.Team, producer: Producer, peak: C.Expr) -> tuple[C.Expr, C.Expr]:
     cast, searched = target.cast, None
     if cast.scaling not in E4M3_SCALINGS:
         return scales.from_peak(peak, cast.element, cast.scaling, target.bound)
     if cast.scaling == "searched":
         assert (cast.tiling.across, cast.tiling.down, cast.tiling.held) == (1, 1, (1, 1))
-        searched = producer.values(0)
+        searched = producer.values(0), e4m3_scales.importance_of(target.importance, team.j)
     tensor_scale = None if target.sf is None else target.sf.tensor_scale
     return e4m3_scales.from_peak(peak, cast.element, target.bound, tensor_scale, searched)
 

@@ -19,14 +19,14 @@ from cann_ops_tilelang.codec.formats import (
 
 @T.macro
 def from_peak(
-    peak: C.Expr, element: Format, bound: C.Expr, tensor_scale: C.Buffer, searched: C.Buffer
+    peak: C.Expr, element: Format, bound: C.Expr, tensor_scale: C.Buffer, searched: tuple[C.Buffer, ...] | None
 ) -> tuple[C.Expr, C.Expr]:
-    """Return what `scales.from_peak` does. `searched` has the block's values for a search, and is else `None`."""
+    """Return what `scales.from_peak` does. For a search, `searched` has the block's values and their importance."""
     scale, factor = C.floats(1), 1.0 if tensor_scale is None else C.keep(tensor_scale[0])
     exact = C.keep(T.max(C.from_bits(peak), bound) / element.largest)
     scale[0] = T.max(_nearest(exact / factor, E4M3), SMALLEST_E4M3)
     if searched is not None:
-        _search(scale, searched, factor)
+        _search(scale, searched[0], searched[1], factor)
     multiplier = C.bits(1.0 / C.keep(scale[0] * factor))
     return T.Select(peak < EXPONENT, C.bits(scale[0]), T.uint32(NAN)), T.Select(
         peak < EXPONENT, multiplier, T.uint32(NAN)
@@ -34,7 +34,18 @@ def from_peak(
 
 
 @T.macro
-def _search(best: C.Buffer, values: C.Buffer, factor: C.Expr) -> None:
+def importance_of(importance: C.Buffer, block: C.Expr) -> C.Buffer:
+    """Return that of a block's columns, or zero past the matrix."""
+    own = C.floats(NVFP4_GROUP)
+    for i in T.unroll(NVFP4_GROUP):
+        own[i] = 0.0
+        if block * NVFP4_GROUP + i < importance.shape[0]:
+            own[i] = importance[block * NVFP4_GROUP + i]
+    return own
+
+
+@T.macro
+def _search(best: C.Buffer, values: C.Buffer, importance: C.Buffer, factor: C.Expr) -> None:
     least, error = C.floats(1), C.floats(1)
     least[0] = C.from_bits(T.uint32(EXPONENT))
     own_code = C.keep(T.cast(C.bits(best[0] * E4M3_IN_FP32) >> 20, "int32"))
@@ -46,7 +57,7 @@ def _search(best: C.Buffer, values: C.Buffer, factor: C.Expr) -> None:
         for i in T.unroll(NVFP4_GROUP):
             size = C.keep(T.abs(values[i]) * multiplier)
             distance = C.keep(size - _nearest(size, E2M1))
-            error[0] += distance * distance
+            error[0] += C.keep(distance * distance) * importance[i]
         error[0] *= C.keep(scale * scale)
         if error[0] < least[0]:
             best[0] = scale

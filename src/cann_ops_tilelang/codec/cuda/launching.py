@@ -48,7 +48,7 @@ def cast(
     scales = scales_of(target)
     kernel = kernel_for(Cast(target.format, scales, how.scaling, how.rounding, writes, tiling, is_aligned))
     sizes = units(columns, pack, is_aligned), how.bound, *grid(target, (height, width), tiling, is_written)
-    kernel(*others, *inputs, *outputs, *sizes)
+    kernel(*others, *inputs, *outputs, *sizes, *target.search_arguments)
 
 
 def grid(target: Target, block: _Block, tiling: Tiling, is_written: bool) -> tuple[int, ...]:

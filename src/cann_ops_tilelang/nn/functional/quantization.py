@@ -30,7 +30,8 @@ def fake_quantize(
         x: `(..., columns)`, bf16, fp16 or fp32. FP4 needs an even number of columns.
         fmt: `"e4m3"` or `"e2m1"`, with the scales of `per_token_cast` and `per_block_cast`; `"fp8-block"`, which is
             e4m3 in square blocks; `"mxfp8"` or `"mxfp4"`, with the scales of `dynamic_mx_quant`; or `"nvfp4"`, with
-            those that `nvfp4_cast` searches for, under one `nvfp4_tensor_scale` for all of `x`.
+            those that `nvfp4_cast` searches for, under the `nvfp4_tensor_scale` and the `nvfp4_importance` of all
+            rows of `x`. The converter takes each matrix alone, so do the same with stacked experts and fused layers.
         block_size: The columns that share a scale, or a square's side: by default 128, and for MX 32. NVFP4 has 16.
             In the other formats it may also be `(rows, columns)`; the matrices of a stack must hold whole blocks of
             rows.

@@ -99,7 +99,7 @@ def dynamic_mx_dequant(
     return _matrix(blocks * _powers(mxscale.int(), block, blocks), values.shape).to(out_dtype)
 
 
-def nvfp4_cast(x: Tensor, tensor_scale: Tensor, search: bool) -> QuantTensor:
+def nvfp4_cast(x: Tensor, tensor_scale: Tensor, search: bool, importance: Tensor | None) -> QuantTensor:
     blocks = _blocks(x.float(), (1, 16))
     sf = (blocks.abs().amax(3, keepdim=True) / 6 / tensor_scale).clamp(2.0**-9, 448).to(torch.float8_e4m3fn)
     if search:
@@ -107,6 +107,8 @@ def nvfp4_cast(x: Tensor, tensor_scale: Tensor, search: bool) -> QuantTensor:
         candidates = codes.view(torch.float8_e4m3fn).float()
         scaled = blocks[..., None] * (1 / (candidates * tensor_scale))[..., None, :]
         squares = (scaled - _e2m1_values(_e2m1_codes(scaled))).square()
+        if importance is not None:
+            squares *= _blocks(importance[None], (1, 16))[..., None]
         errors = sum(squares.unbind(3)) * candidates.square()
         sf = codes.gather(3, errors.argmin(3, keepdim=True)).view(torch.float8_e4m3fn)
     return _encode(_matrix(blocks * (1 / (sf.float() * tensor_scale)), x.shape), "e2m1"), sf[:, 0, :, 0]

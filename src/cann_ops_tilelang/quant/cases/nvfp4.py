@@ -15,12 +15,18 @@ from cann_ops_tilelang.quant.nvfp4_cast import nvfp4_cast, nvfp4_cast_back
 
 
 def _cast(
-    shape: tuple[int, int], dtype: str = "bf16", fill: Fill = "normal", search: bool = True, tensor_scale: float = 0
+    shape: tuple[int, int],
+    dtype: str = "bf16",
+    fill: Fill = "normal",
+    search: bool = True,
+    tensor_scale: float = 0,
+    importance: bool = True,
 ) -> Arguments:
     """Without a `tensor_scale` it is that of the values."""
     x = values(shape, dtype, fill)
     scale = torch.tensor(tensor_scale, dtype=torch.float32) if tensor_scale else nvfp4_tensor_scale(x)
-    return {"x": x, "tensor_scale": scale.view(1), "search": search}
+    factors = torch.randn(shape[1]).exp() if search and importance else None
+    return {"x": x, "tensor_scale": scale.view(1), "search": search, "importance": factors}
 
 
 def _cast_back(dtype: str = "bf16", **parameters: Any) -> Arguments:
@@ -54,7 +60,12 @@ OPERATORS = [
         formula=formulas.nvfp4_cast,
         results=["data", "sf"],
         block=_block_of,
-        checks=[*_CHECKS, everywhere(shape=(75, 600), fill="graded", search=False, tensor_scale=0.7)],
+        free={"importance": ["none"]},
+        checks=[
+            *_CHECKS,
+            everywhere(shape=(75, 600), fill="graded", importance=False),
+            everywhere(shape=(75, 600), fill="graded", search=False, tensor_scale=0.7),
+        ],
         benchmarks=[everywhere(shape=(2048, 1024)), everywhere(shape=(4096, 7168), search=False)],
         warmup=partial(declarations.warmup, "nvfp4_cast"),
     ),
