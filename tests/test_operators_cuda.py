@@ -15,7 +15,8 @@ from cann_ops_tilelang.evaluation import benchmark, cases, checking, compare, pe
 from cann_ops_tilelang.evaluation.case import Case, map_tensors, tensors
 from cann_ops_tilelang.testing.params import for_case, for_operator
 
-BENCHMARKS = [case for case in benchmark.select(cases.operators(), quick=False) if case.variant.portable]
+OPERATORS = [operator for operator in cases.operators() if "cuda" in operator.backends]
+BENCHMARKS = [case for case in benchmark.select(OPERATORS, quick=False) if case.variant.portable]
 STREAMING = list(filter(benchmark.is_headline, BENCHMARKS))
 each_operator = pytest.mark.parametrize(
     "operator", list(map(for_operator, dict.fromkeys(case.operator for case in BENCHMARKS)))

@@ -30,22 +30,31 @@ from cann_ops_tilelang.linear.quantized_linear import quantized_linear, quantize
 SCHEME_BLOCKS = {"fp8-block": (128, 128), "mxfp8": (1, 32), "mxfp4": (1, 32), "nvfp4": (1, 16)}
 
 
-def random_weight(scheme: str, *shape: int, block: tuple[int, int] | None = None, parts: int = 0) -> Arguments:
-    """Return the `codes` and so on of a weight or a stack. Every finite code occurs, and the scales vary widely."""
+def random_weight(
+    scheme: str, *shape: int, block: tuple[int, int] | None = None, parts: int = 0, fits_bfloat: bool = False
+) -> Arguments:
+    """Return the `codes` and so on of a weight or a stack, whose scales vary widely.
+
+    With `fits_bfloat` each decoded weight is a bf16, so that a kernel which rounds to those loses nothing.
+    """
     *stack, height, width = shape
     block = block or SCHEME_BLOCKS[scheme]
     blocks = (*stack, -(-height // block[0]), -(-width // block[1]))
     draw = partial(torch.randint, dtype=torch.uint8)
+
+    def factors(*sizes: int) -> Tensor:
+        exponents = -8 - 4 * torch.rand(sizes)
+        return (exponents.round() if fits_bfloat else exponents).exp2()
+
     if scheme.endswith("fp4"):
         codes = draw(256, (*stack, height, width // 2))
     else:
-        codes = (draw(127, shape) | draw(2, shape) << 7).view(torch.float8_e4m3fn)
+        codes = (torch.randn(shape) * 100).clamp(-448, 448).to(torch.float8_e4m3fn)
     if scheme == "fp8-block":
-        scales = torch.rand(blocks) / 1024
+        scales = factors(*blocks)
     else:
-        scales = draw(0, 100, blocks).view(torch.float8_e4m3fn) if scheme == "nvfp4" else draw(114, 120, blocks)
-    has_tensor_scale = parts or scheme == "nvfp4"
-    tensor_scale = (torch.rand((*stack, parts) if parts else stack) + 1) / 256 if has_tensor_scale else None
+        scales = draw(60, 127, blocks).view(torch.float8_e4m3fn) if scheme == "nvfp4" else draw(114, 120, blocks)
+    tensor_scale = factors(*stack, parts) if parts else factors(*stack) if scheme == "nvfp4" else None
     return {"codes": codes, "scales": scales, "block": block, "tensor_scale": tensor_scale}
 
 
@@ -67,11 +76,13 @@ def _linear(
     **weight: Any,
 ) -> Arguments:
     bias = torch.randn(n, dtype=DTYPES[dtype]) if has_bias else None
-    return {"x": _activations(tokens, k, dtype, fill), **random_weight(scheme, n, k, **weight), "bias": bias}
+    codes = random_weight(scheme, n, k, fits_bfloat=dtype == "bf16", **weight)
+    return {"x": _activations(tokens, k, dtype, fill), **codes, "bias": bias}
 
 
 def _linear_backward(tokens: int, n: int, k: int, scheme: str, dtype: str = "bf16", **weight: Any) -> Arguments:
-    return {"grad_y": _activations(tokens, n, dtype, None), **random_weight(scheme, n, k, **weight)}
+    codes = random_weight(scheme, n, k, fits_bfloat=dtype == "bf16", **weight)
+    return {"grad_y": _activations(tokens, n, dtype, None), **codes}
 
 
 def _layout(tokens: int, experts: int | tuple[int, ...], alignment: int = 1) -> Arguments:
@@ -90,7 +101,7 @@ def _even_shares(tokens: int, experts: int) -> list[slice]:
 def _stack(count: int, n: int, k: int, dtype: str, scheme: str = "plain", **options: Any) -> Arguments:
     if scheme == "plain":
         return {"weight": torch.randn(count, n, k, dtype=DTYPES[dtype]) / 16}
-    weight = random_weight(scheme, count, n, k, **options)
+    weight = random_weight(scheme, count, n, k, fits_bfloat=dtype == "bf16", **options)
     return {"weight": weight.pop("codes"), **weight}
 
 
@@ -142,12 +153,12 @@ def _of_each_scheme(**parameters: Any) -> Iterator[Variant]:
     return (everywhere(**parameters, scheme=scheme) for scheme in SCHEME_BLOCKS)
 
 
-_RAGGED = {"n": 133, "k": 608}
+_RAGGED: Parameters = {"n": 133, "k": 608}
 """No multiple of a tile, a block of 128 or an e2m1 step."""
-_SMALL_MODEL = {"n": 1536, "k": 576}
-_UNEVEN = {"tokens": 420, "experts": (0, 1, 2, 0, 3, 7, 13, 300, 25, 0), **_RAGGED}
+_SMALL_MODEL: Parameters = {"n": 1536, "k": 576}
+_UNEVEN: Parameters = {"tokens": 420, "experts": (0, 1, 2, 0, 3, 7, 13, 300, 25, 0), **_RAGGED}
 """Experts for each kernel and each size of tile, one that takes two passes, and a tail."""
-_GROUPED_BENCHMARK = {"experts": 8, "n": 256, "k": 512}
+_GROUPED_BENCHMARK: Parameters = {"experts": 8, "n": 256, "k": 512}
 
 _product = partial(Operator, backends=["cpu"], tolerance=1e-8)
 
@@ -158,14 +169,14 @@ OPERATORS = [
         _linear,
         checks=[
             everywhere(tokens=0, **_RAGGED, scheme="fp8-block"),
-            smoke(everywhere(tokens=5, **_RAGGED, scheme="nvfp4")),
+            smoke(everywhere(tokens=3, **_RAGGED, scheme="nvfp4", dtype="fp32")),
             smoke(everywhere(tokens=37, **_RAGGED, scheme="fp8-block")),
-            *_of_each_scheme(tokens=1, **_RAGGED, has_bias=False),
-            *_of_each_scheme(tokens=7, **_RAGGED, fill="outliers"),
-            *_of_each_scheme(tokens=70, n=45, k=1050),
+            *_of_each_scheme(tokens=1, **_RAGGED, has_bias=False, dtype="fp32"),
+            *_of_each_scheme(tokens=7, **_RAGGED, fill="outliers", dtype="fp32"),
+            *_of_each_scheme(tokens=70, n=45, k=1050, dtype="fp32"),
             everywhere("spaced", tokens=2, n=36, k=333, scheme="fp8-block", parts=3),
             everywhere("transposed", tokens=300, n=402, k=77, scheme="fp8-block", parts=2),
-            everywhere(tokens=1, n=1, k=2, scheme="mxfp4"),
+            everywhere(tokens=1, n=1, k=2, scheme="mxfp4", dtype="fp32"),
         ],
         benchmarks=[
             *_of_each_scheme(tokens=1, **_SMALL_MODEL),
@@ -183,9 +194,9 @@ OPERATORS = [
         _linear_backward,
         checks=[
             everywhere(tokens=0, **_RAGGED, scheme="fp8-block"),
-            smoke(everywhere(tokens=37, **_RAGGED, scheme="nvfp4")),
+            everywhere(tokens=37, **_RAGGED, scheme="nvfp4", dtype="fp32"),
             everywhere("spaced", tokens=1, n=1000, k=77, scheme="fp8-block", parts=2),
-            everywhere(tokens=400, n=45, k=270, scheme="nvfp4"),
+            everywhere(tokens=400, n=45, k=270, scheme="nvfp4", dtype="fp32"),
         ],
         benchmarks=[everywhere(tokens=512, **_SMALL_MODEL, scheme="fp8-block")],
         warmup=partial(_warmup, SCHEME_BLOCKS),
@@ -202,9 +213,9 @@ OPERATORS = [
             everywhere(tokens=0, experts=3, **_RAGGED),
             everywhere(**_UNEVEN, has_bias=True),
             everywhere("spaced", **_UNEVEN, alignment=6, scheme="fp8-block"),
-            everywhere(**_UNEVEN, scheme="nvfp4", parts=7, has_bias=True),
-            everywhere(tokens=5, experts=(0, 0, 1, 0, 2, 0, 0, 1, 0), **_RAGGED, scheme="mxfp4"),
-            everywhere(tokens=4, experts=(0, 1, 0, 0, 1, 0), alignment=2, **_RAGGED, scheme="mxfp8"),
+            everywhere(**_UNEVEN, scheme="nvfp4", parts=7, has_bias=True, dtype="fp32"),
+            everywhere(tokens=5, experts=(0, 0, 1, 0, 2, 0, 0, 1, 0), **_RAGGED, scheme="mxfp4", dtype="fp32"),
+            everywhere(tokens=4, experts=(0, 1, 0, 0, 1, 0), alignment=2, **_RAGGED, scheme="mxfp8", dtype="fp32"),
         ],
         benchmarks=[
             everywhere(tokens=512, **_GROUPED_BENCHMARK),
@@ -223,11 +234,12 @@ OPERATORS = [
         checks=[
             everywhere(tokens=0, experts=3, **_RAGGED),
             everywhere(**_UNEVEN),
-            everywhere("spaced", **_UNEVEN, alignment=6, scheme="nvfp4", parts=7),
+            everywhere("spaced", **_UNEVEN, alignment=6, scheme="nvfp4", parts=7, dtype="fp32"),
         ],
         benchmarks=[everywhere(tokens=512, **_GROUPED_BENCHMARK)],
         warmup=partial(_warmup, ["plain", *SCHEME_BLOCKS], experts=[2]),
         formula=_grouped_backward_formula,
+        free={"weight": ["last size"]},
         results=["grad_x"],
         backward_of=grouped_linear,
     ),

@@ -10,9 +10,9 @@ from cann_ops_tilelang.backends.cpu import dialect as V
 from cann_ops_tilelang.backends.cpu.language import T
 
 
-def load_split(first: V.Expr) -> V.Expr:
-    """Load a whole vector of fp32 that lies in split order, which takes no shuffle."""
-    return _call(V.FLOATS, "load_split", T.address_of(first))
+def load_split(first: V.Expr, size: V.Expr = None) -> V.Expr:
+    """Load a vector of fp32 that lies in split order, which takes no shuffle. Zeros follow its first `size` bytes."""
+    return _call(V.FLOATS, "load_split", T.address_of(first), 4 * V.lanes() if size is None else size)
 
 
 def store_split(first: V.Expr, value: V.Expr) -> V.Expr:
@@ -28,6 +28,37 @@ def split_place(lane: V.Expr) -> V.Expr:
 def dot(a: V.Expr, b: V.Expr, sums: V.Expr) -> V.Expr:
     """Add to each even lane of `sums` the products in that lane and the next. Those of int16 lanes go into int32."""
     return _call(sums.dtype, "dot", a, b, sums)
+
+
+def pair_fma(a: V.Expr, b: V.Expr, sums: V.Expr) -> V.Expr:
+    """For the unit `"pairs"`: add to each lane the two products of its bf16 pair in `b` with the pair stored at `a`."""
+    return _call(V.FLOATS, "pair_fma", T.address_of(a), b, sums)
+
+
+def claim_matrix_unit() -> V.Expr:
+    """Prepare this thread for `matrix_fma`."""
+    return _call("int32", "claim_matrix_unit")
+
+
+def release_matrix_unit() -> V.Expr:
+    """Undo `claim_matrix_unit`."""
+    return _call("int32", "release_matrix_unit")
+
+
+def matrix_fma(
+    left: V.Buffer, right: V.Expr, depth: V.Expr, sums: V.Buffer, top: V.Expr, column: V.Expr, is_first: V.Expr
+) -> V.Expr:
+    """For the unit `"matrix"`: add `pair_fma` of `left[i, d]` and `right[d]` to `sums[top + i, column]` for 32 rows i.
+
+    `depth` is a multiple of 16. If `is_first`, the sums start from zero.
+    """
+    operands = T.address_of(left[0, 0]), left.shape[1], T.address_of(right), depth
+    return _call("int32", "matrix_fma", *operands, T.address_of(sums[top, column]), sums.shape[1], is_first)
+
+
+def round_to_bfloat(value: V.Expr) -> V.Expr:
+    """Return the bits of the nearest bf16 values in int16 lanes."""
+    return _call(V.HALVES, "round_to_bfloat", value)
 
 
 def even_lanes(value: V.Expr) -> V.Expr:
@@ -71,6 +102,11 @@ def pick_bytes(first: V.Expr, count: int, order: V.Expr) -> V.Expr:
     return _call(V.OCTETS, "pick_bytes", T.address_of(first), count, order)
 
 
+def shifted_even_octets(value: V.Expr, count: int) -> V.Expr:
+    """Return the even int8 lanes in int16 lanes, shifted left by at most 7."""
+    return _call(V.HALVES, "shifted_even_octets", value, count)
+
+
 def as_halves(value: V.Expr) -> V.Expr:
     """Reinterpret int8 lanes as int16 lanes."""
     return _call(V.HALVES, "as_halves", value)
@@ -86,9 +122,9 @@ def as_words(value: V.Expr) -> V.Expr:
     return _call(V.INTS, "as_words", value)
 
 
-def opaque(index: V.Expr) -> V.Expr:
-    """Hide an index from the compiler, so that it loads from there again and keeps no earlier load in a register."""
-    return V.keep(_call("int64", "opaque", index))
+def opaque(count: V.Expr) -> V.Expr:
+    """Hide a count from the compiler, which would otherwise copy a long loop body for each turn."""
+    return V.keep(_call("int64", "opaque", T.cast(count, "int64")))
 
 
 def from_fp16(evens: V.Expr, odds: V.Expr) -> list[V.Expr]:

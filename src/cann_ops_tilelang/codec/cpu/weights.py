@@ -15,7 +15,7 @@ from cann_ops_tilelang.backends.cpu import dialect as V
 from cann_ops_tilelang.backends.cpu import products as P
 from cann_ops_tilelang.backends.cpu.language import T
 from cann_ops_tilelang.codec.cpu import elements
-from cann_ops_tilelang.codec.formats import E2M1
+from cann_ops_tilelang.codec.formats import E2M1, E4M3_IN_FP32
 
 WHOLE = 1 << 40
 """The extent of a block that spans its axis."""
@@ -117,7 +117,7 @@ def _scale_table(dtype: torch.dtype) -> V.Buffer:
         if dtype == torch.uint8:
             V.store(table[vector * lanes], e8m0_values(codes), lanes)
         else:
-            value = V.from_bits(((codes & 0x7F) << 20) | ((codes >> 7) << 31)) * V.splat(2.0**120)
+            value = V.from_bits(((codes & 0x7F) << 20) | ((codes >> 7) << 31)) * V.splat(1 / E4M3_IN_FP32)
             V.store(table[vector * lanes], V.if_equal(codes & 0x7F, 0x7F, math.nan, value), lanes)
     return table
 
@@ -130,17 +130,26 @@ def e8m0_values(codes: V.Expr) -> V.Expr:
 
 
 @T.macro
-def fp16_bits(high_bytes: V.Expr, keeps_nan: bool) -> V.Expr:
-    """Return the e4m3 codes in the high bytes of int16 lanes as fp16 bits. Unless it is kept, NaN becomes 480."""
-    finite = V.keep((high_bytes >> V.halves(1)) & V.halves(0xBF80))
+def fp16_bits(shifted: V.Expr, keeps_nan: bool) -> V.Expr:
+    """Return the fp16 bits of signed e4m3 codes that were shifted left by 7. Unless it is kept, NaN becomes 480."""
+    finite = V.keep(shifted & V.halves(0xBF80))
     # Only in a NaN do all fields overflow into the exponent's spare bit.
     return finite | ((finite + V.halves(0x80)) & V.halves(0x4000)) if keeps_nan else finite
 
 
 def e4m3_pair(codes: V.Expr, keeps_nan: bool) -> list[V.Expr]:
     """Return the pair of vectors of the e4m3 codes that `P.load_octets` gave."""
-    both = P.as_halves(codes)
-    return P.from_fp16(V.keep(fp16_bits(both << V.halves(8), keeps_nan)), V.keep(fp16_bits(both, keeps_nan)))
+    evens, odds = P.shifted_even_octets(codes, 7), P.as_halves(codes) >> V.halves(1)
+    return P.from_fp16(V.keep(fp16_bits(evens, keeps_nan)), V.keep(fp16_bits(odds, keeps_nan)))
+
+
+def tiny_e4m3_pair(codes: V.Expr) -> list[V.Expr]:
+    """Return the even and the odd of those codes times `E4M3_IN_FP32`, with 480 for NaN.
+
+    This takes no conversion, but a subnormal code gives a subnormal fp32.
+    """
+    shifted = P.shifted_even_octets(codes, 4), P.as_halves(codes) >> V.halves(4)
+    return [V.keep(V.from_bits(V.as_high_halves(each & V.halves(0x87F0)))) for each in shifted]
 
 
 def decode_pair(weight: Matrix, row: Row, column: V.Expr, count: V.Expr, factor: V.Expr) -> list[V.Expr]:

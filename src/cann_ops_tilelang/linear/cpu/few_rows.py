@@ -3,7 +3,8 @@
 One kernel rearranges `x`. The other reads each weight once, decodes it in registers and takes dot products.
 """
 
-from types import ModuleType
+import math
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -15,43 +16,47 @@ from cann_ops_tilelang.backends.cpu import products as P
 from cann_ops_tilelang.backends.cpu.language import T
 from cann_ops_tilelang.codec.cpu import weights
 from cann_ops_tilelang.codec.cpu.weights import WeightFormat
-from cann_ops_tilelang.linear.cpu import dots, integer_dots, operands
+from cann_ops_tilelang.linear.cpu import operands
+from cann_ops_tilelang.linear.cpu.dots import FloatDots
+from cann_ops_tilelang.linear.cpu.integer_dots import IntegerDots
 from cann_ops_tilelang.linear.cpu.operands import Layout, Span, flat
-from cann_ops_tilelang.linear.cpu.steps import ROWS, TOKENS, Tile
+from cann_ops_tilelang.linear.cpu.steps import ROWS, Tile
 from cann_ops_tilelang.linear.weight import Experts, Weight
 from cann_ops_tilelang.runtime import Call
 
+Method = FloatDots | IntegerDots
+
 _MOST_ROWS = 24
+_MOST_ROWS_BESIDE_BFLOAT_UNITS = 8
+_LONGEST_STEP = 128
 _TASK_WEIGHTS = 1 << 16
 
 
-def most_rows(weight: Weight) -> int:
+def most_rows(x: Tensor, weight: Weight) -> int:
     """Return up to how many rows of one weight these kernels take. It is zero for a shape that does not suit them."""
     weight_format, lanes = operands.format_of(weight), isa.current().lanes
-    if not _method(weight_format.is_e2m1).suits(weight_format, weight.width, lanes):
+    if not _method(weight_format).suits(weight_format, weight.width, lanes):
         return 0
-    return _MOST_ROWS if weight_format.is_e2m1 else lanes * 3 // 4
+    if operands.unit_for(x, weight.codes) != "fp32":
+        return _MOST_ROWS_BESIDE_BFLOAT_UNITS
+    return _MOST_ROWS if weight_format.is_e2m1 else lanes * 5 // 8
 
 
 def multiply(call: Call, x: Tensor, weight: Weight, bias: Tensor | None, experts: Experts | None, y: Tensor) -> None:
     """Fill the rows of `y` of the experts that have at most `most_rows`."""
-    weight_format, lanes, most = operands.format_of(weight), isa.current().lanes, most_rows(weight)
-    method, rows, count = (
-        _method(weight_format.is_e2m1),
-        y.numel() // weight.height,
-        len(experts.ends) if experts else 1,
-    )
-    steps = -(-weight.width // (method.STEP_VECTORS * lanes))
-    prepared = call.empty((min(rows, count * most), steps, method.PREPARED_VECTORS * lanes), torch.float32)
+    weight_format, lanes, most = operands.format_of(weight), isa.current().lanes, most_rows(x, weight)
+    method, rows, count = _method(weight_format), y.numel() // weight.height, len(experts.ends) if experts else 1
+    pitch = (-(-weight.width // (method.step_vectors * lanes)) * method.prepared_vectors + 1) * lanes
+    prepared = call.empty((min(rows, count * most), pitch), torch.float32)
     layout = operands.layout_arguments(experts, rows)
-    prepare_rows(weight_format.is_e2m1, x.dtype)(rows, prepared.nbytes, x, weight.width, *layout, most, prepared)
+    prepare_rows(method, x.dtype)(rows, 4 * prepared.nbytes, x, weight.width, *layout, most, prepared, pitch)
 
-    span = -(-_TASK_WEIGHTS // (weight.width * lanes)) * lanes
-    slots = min(count, rows)
-    stream_weights(weight_format, x.dtype, (x if bias is None else bias).dtype)(
+    span, slots = -(-_TASK_WEIGHTS // (weight.width * lanes)) * lanes, min(count, rows)
+    stream_weights(method, weight_format, x.dtype, (x if bias is None else bias).dtype)(
         slots * -(-weight.height // span),
-        weight.codes.nbytes // count * slots * -(-rows // (2 * slots)),
+        (slots + rows) * weight.height * weight.width,
         prepared,
+        pitch,
         *operands.weight_arguments(weight, experts),
         bias,
         bias is not None,
@@ -62,8 +67,14 @@ def multiply(call: Call, x: Tensor, weight: Weight, bias: Tensor | None, experts
     )
 
 
-def _method(is_e2m1: bool) -> ModuleType:
-    return integer_dots if is_e2m1 else dots
+def _method(weight_format: WeightFormat) -> Method:
+    if weight_format.is_e2m1:
+        return IntegerDots()
+    # Converting fp16 holds back AMD's first processors with AVX2. With AVX-512, memory is the limit either way.
+    is_faster = isa.current() is isa.AVX2 and isa.multiplies_subnormals_quickly()
+    is_tiny = is_faster and weight_format.is_e4m3 and weight_format.block_columns % 32 == 0
+    step = math.gcd(weight_format.block_columns, _LONGEST_STEP)
+    return FloatDots(is_tiny, pairs=max(step // (2 * isa.current().lanes), 1))
 
 
 def _first_prepared(span: Span, most: V.Expr) -> V.Expr:
@@ -72,10 +83,8 @@ def _first_prepared(span: Span, most: V.Expr) -> V.Expr:
 
 
 @cpu.kernel
-def prepare_rows(is_e2m1: bool, dtype: torch.dtype) -> V.PrimFunc:
+def prepare_rows(method: Method, dtype: torch.dtype) -> V.PrimFunc:
     """A task is one row."""
-    method = _method(is_e2m1)
-    columns, size = method.STEP_VECTORS * V.lanes(), method.PREPARED_VECTORS * V.lanes()
 
     @T.prim_func
     def prepare_rows(
@@ -88,32 +97,34 @@ def prepare_rows(is_e2m1: bool, dtype: torch.dtype) -> V.PrimFunc:
         rows: T.int64,
         most: T.int64,
         prepared: flat("prepared", "float32"),
+        pitch: T.int64,
     ) -> None:
         with T.Kernel(1):
             own = operands.span_around(Layout(ends, experts, alignment, rows), t)
             if own.rows <= most and t >= own.first and t < own.first + own.rows:
-                steps = V.keep(V.ceil_div(width, columns))
-                first = V.keep((_first_prepared(own, most) + t - own.first) * steps)
-                for step in T.serial(steps):
-                    column = V.keep(T.min(step * columns, width - columns))
-                    method.prepare(x, t * width + column, step * columns - column, prepared, (first + step) * size)
+                method.prepare(
+                    x, t * width, width, prepared, V.keep((_first_prepared(own, most) + t - own.first) * pitch)
+                )
 
     return prepare_rows
 
 
 @cpu.kernel
-def stream_weights(weight_format: WeightFormat, dtype: torch.dtype, bias_dtype: torch.dtype) -> V.PrimFunc:
+def stream_weights(
+    method: Method, weight_format: WeightFormat, dtype: torch.dtype, bias_dtype: torch.dtype
+) -> V.PrimFunc:
     """A task is `span` rows of one weight.
 
     With fewer tokens than experts, most experts are idle. The tasks then go by token, and each expert's first token
     stands for it.
     """
-    method, lanes = _method(weight_format.is_e2m1), V.lanes()
+    lanes = V.lanes()
 
     @T.prim_func
     def stream_weights(
         task: T.int64,
         prepared: flat("prepared", "float32"),
+        pitch: T.int64,
         codes: flat("codes", weight_format.code_storage),
         scales: flat("scales", weight_format.scale_storage),
         tensor_scale: flat("tensor_scale", "float32"),
@@ -140,22 +151,25 @@ def stream_weights(weight_format: WeightFormat, dtype: torch.dtype, bias_dtype: 
             own = operands.span_of(layout, V.keep(found[0]))
             if own.rows > 0 and own.rows <= most and (rows >= experts or own.first == slot):
                 weight = weights.matrix(weight_format, codes, scales, own.expert, height, width)
-                steps, first_prepared = (
-                    V.keep(V.ceil_div(width, method.STEP_VECTORS * lanes)),
-                    _first_prepared(own, most),
-                )
+                steps = V.keep(V.ceil_div(width, method.step_vectors * lanes))
+                first = V.keep(_first_prepared(own, most) * pitch)
                 sums, factors = T.alloc_local((_MOST_ROWS, lanes), V.FLOATS), T.alloc_local((1,), V.FLOATS)
                 for offset, count in V.pieces(V.keep(T.min(span, height - start)), lanes):
                     n = V.keep(start + offset)
                     for lane, _ in V.pieces(count, ROWS):
-                        for token, tokens in V.pieces(own.rows, TOKENS):
-                            tile = Tile(weight, n + lane, steps, prepared, first_prepared, token, sums, lane)
-                            for size in (1, 2, 3, 4):
-                                if tokens == size:
-                                    method.multiply(tile, size)
+                        tile_at = partial(Tile, weight, n + lane, steps, prepared, first, pitch, sums=sums, lane=lane)
+                        for four in T.serial(own.rows >> 2):
+                            method.multiply(tile_at(4 * four), 4)
+                        if P.opaque(own.rows & 2) != 0:
+                            method.multiply(tile_at(own.rows & -4), 2)
+                        if P.opaque(own.rows & 1) != 0:
+                            method.multiply(tile_at(own.rows - 1), 1)
                     operands.tensor_scales(tensor_scale, scale_parts, own.expert, height, n, factors)
                     for t in T.serial(own.rows):
-                        totals = P.even_totals(sums[t, 0]) * V.splat(method.unit(weight_format)) * factors[0]
+                        lacking = P.load_split(prepared[first + (t + 1) * pitch - lanes]) * V.splat(
+                            method.unit(weight_format)
+                        )
+                        totals = P.even_totals(sums[t, 0]) * lacking * factors[0]
                         operands.store_with_bias(
                             y[(own.first + t) * height + n], totals, bias[own.expert * height + n], has_bias, count
                         )

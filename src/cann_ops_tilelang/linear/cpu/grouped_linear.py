@@ -7,19 +7,18 @@ from torch import Tensor
 
 from cann_ops_tilelang.backends import cpu
 from cann_ops_tilelang.backends.cpu import dialect as V
+from cann_ops_tilelang.backends.cpu.isa import Unit
 from cann_ops_tilelang.backends.cpu.language import T
-from cann_ops_tilelang.linear.cpu import few_rows, many_rows, operands, tiles
+from cann_ops_tilelang.linear.cpu import few_rows, many_rows, operands, packing, tiles
 from cann_ops_tilelang.linear.cpu.operands import Layout, flat
-from cann_ops_tilelang.linear.cpu.tiles import MOST_LEFT, MOST_RIGHT, Rows, Slice
+from cann_ops_tilelang.linear.cpu.tiles import MOST_LEFT, MOST_RIGHT
 from cann_ops_tilelang.linear.weight import Experts, Weight
 from cann_ops_tilelang.runtime import Call
-
-_ROWS_AHEAD = 8
 
 
 def forward(call: Call, *, x: Tensor, weight: Weight, bias: Tensor | None, experts: Experts, y: Tensor) -> None:
     """Each expert's own count of rows decides which of the two kernels takes it."""
-    rows, most = len(y), few_rows.most_rows(weight)
+    rows, most = len(y), few_rows.most_rows(x, weight)
     if rows:
         _clear_gaps(experts, y)
         if most:
@@ -38,8 +37,8 @@ def weight_backward(call: Call, *, grad_y: Tensor, x: Tensor, experts: Experts, 
     count, height, width = grad_weight.shape
     if grad_weight.numel():
         across = -(-width // MOST_RIGHT)
-        span = many_rows.cut(height, MOST_LEFT, 48, count * across)
-        outer_products(x.dtype, grad_weight.dtype)(
+        span = many_rows.cut(height, MOST_LEFT, 96, count * across)
+        outer_products(operands.unit_for(x, grad_y), x.dtype, grad_weight.dtype)(
             count * -(-height // span) * across,
             many_rows.work(len(x), height, width) + grad_weight.nbytes,
             grad_y,
@@ -82,29 +81,8 @@ def clear_gaps() -> V.PrimFunc:
     return clear_gaps
 
 
-@T.macro
-def _copy_block(x: Rows, left: V.Expr, columns: V.Expr, part: Slice) -> None:
-    for d in T.serial(part.length):
-        place = x.start_of(part.start + d) + left
-        for k, count in V.vectors(columns):
-            V.prefetch(x.matrix[place + k + _ROWS_AHEAD * x.width])
-            part.block[V.div(k, V.lanes()) * part.pitch + d] = V.load(x.matrix[place + k], count)
-
-
-@T.macro
-def _transpose_panel(grad_y: Rows, top: V.Expr, part: Slice, i: V.Expr) -> None:
-    lanes = V.lanes()
-    staged, count = T.alloc_local((lanes,), "float32"), V.keep(T.min(lanes, grad_y.width - top - i))
-    for d in T.serial(part.length):
-        place = grad_y.start_of(part.start + d) + top + i
-        V.prefetch(grad_y.matrix[place + lanes])
-        V.store(staged[0], V.load(grad_y.matrix[place], count), lanes)
-        for r in T.unroll(tiles.tile_rows(lanes)):
-            part.panel[r, d] = staged[r]
-
-
 @cpu.kernel
-def outer_products(dtype: torch.dtype, out_dtype: torch.dtype) -> V.PrimFunc:
+def outer_products(unit: Unit, dtype: torch.dtype, out_dtype: torch.dtype) -> V.PrimFunc:
     """A task is `span` rows and `MOST_RIGHT` columns of one expert's gradient."""
     lanes = V.lanes()
     stacked, height, width = V.sizes("stacked", "height", "width")
@@ -126,9 +104,13 @@ def outer_products(dtype: torch.dtype, out_dtype: torch.dtype) -> V.PrimFunc:
             left, top = V.keep(V.mod(task, across) * MOST_RIGHT), V.keep(V.mod(V.div(task, across), down) * span)
             own_height, columns = V.keep(T.min(span, height - top)), V.keep(T.min(MOST_RIGHT, width - left))
             own = operands.span_of(Layout(ends, experts, alignment, rows), V.keep(V.div(task, down * across)))
-            fill_block = partial(_copy_block, Rows(x, width, own.first, own.rows), left, columns)
-            fill_panel = partial(_transpose_panel, Rows(grad_y, height, own.first, own.rows), top)
-            sums = tiles.multiply(own_height, columns, own.rows, fill_block, fill_panel, False)
+            fill_block = partial(
+                packing.fill_block, packing.activations(x, dtype, width, own.first, own.rows), left, columns
+            )
+            fill_panel = partial(
+                packing.fill_panel_transposed, packing.activations(grad_y, dtype, height, own.first, own.rows), top
+            )
+            sums = tiles.multiply(unit, own_height, columns, own.rows, fill_block, fill_panel, False)
             for n in T.serial(own_height):
                 for k, count in V.vectors(columns):
                     V.store(grad_weight[own.expert, top + n, left + k], sums[n, V.div(k, lanes)], count)

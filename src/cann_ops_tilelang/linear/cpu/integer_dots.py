@@ -5,6 +5,8 @@ two. A 32-bit lane adds up one group's products exactly, and only that sum is co
 group for each even lane, in the order of `P.word_runs`.
 """
 
+from typing import NamedTuple
+
 import torch
 
 from cann_ops_tilelang.backends.cpu import dialect as V
@@ -15,10 +17,8 @@ from cann_ops_tilelang.codec.cpu.weights import Matrix, WeightFormat
 from cann_ops_tilelang.codec.formats import E2M1
 from cann_ops_tilelang.linear.cpu.steps import ROWS, Tile, fetch_ahead, step_column
 
-STEP_VECTORS = 8
-PREPARED_VECTORS = 5
-"""Eight registers of int16, then a vector with the groups' powers of two."""
-
+_STEP = 8  # in vectors: two registers of codes
+_PREPARED = 5  # in vectors: eight registers of int16, then the groups' powers of two
 _GROUP = 16
 _ROUNDER = 1.5 * 2.0**23  # adding it leaves the nearest integer in the low bits
 _FRACTION_BITS = 14
@@ -26,14 +26,32 @@ _CODE_UNIT = 2.0**-9  # a weight is doubled, and lies in the high byte of its la
 _SMALLEST_EXPONENT = _FRACTION_BITS + 1
 
 
-def suits(weight_format: WeightFormat, width: int, lanes: int) -> bool:
-    """Tell whether a row has a whole step, and its last step starts with a block."""
-    return width >= STEP_VECTORS * lanes and width % weight_format.block_columns == 0
+class IntegerDots(NamedTuple):
+    """The method's sizes and steps."""
 
+    step_vectors: int = _STEP
+    prepared_vectors: int = _PREPARED
 
-def unit(weight_format: WeightFormat) -> float:
-    """Return the factor that the sums lack."""
-    return 1.0 if weight_format.scales == torch.uint8 else weights.E4M3_UNIT
+    def suits(self, weight_format: WeightFormat, width: int, lanes: int) -> bool:
+        """Tell whether a row has a whole step, and its last step starts with a block."""
+        return width >= _STEP * lanes and width % weight_format.block_columns == 0
+
+    def unit(self, weight_format: WeightFormat) -> float:
+        """Return the factor that the sums lack, beside their row's."""
+        return 1.0 if weight_format.scales == torch.uint8 else weights.E4M3_UNIT
+
+    def prepare(self, x: V.Buffer, first: V.Expr, width: V.Expr, prepared: V.Buffer, place: V.Expr) -> None:
+        """Write a row of `x` as integers."""
+        lanes = V.lanes()
+        steps = V.keep(V.ceil_div(width, _STEP * lanes))
+        for step in V.loop(steps):
+            column = step_column(width, step, _STEP)
+            _prepare(x, first + column, step * _STEP * lanes - column, prepared, place + step * _PREPARED * lanes)
+        T.evaluate(P.store_split(prepared[place + steps * _PREPARED * lanes], V.splat(1.0)))
+
+    def multiply(self, tile: Tile, tokens: int) -> None:
+        """Fill a tile's sums."""
+        _multiply(tile, tokens)
 
 
 def _element(register: int, half: int) -> int:
@@ -43,7 +61,7 @@ def _element(register: int, half: int) -> int:
 
 
 @T.macro
-def prepare(x: V.Buffer, first: V.Expr, repeated: V.Expr, prepared: V.Buffer, place: V.Expr) -> None:
+def _prepare(x: V.Buffer, first: V.Expr, repeated: V.Expr, prepared: V.Buffer, place: V.Expr) -> None:
     """Write one step of a row of `x` as integers, with zeros for its first `repeated` elements."""
     lanes = V.lanes()
     starts = elements.alloc_table([_GROUP * run for run in P.word_runs() for _ in (0, 1)], "int32")
@@ -77,32 +95,27 @@ def _scale_order(weight_format: WeightFormat) -> list[int]:
 
 
 def _scales(weight: Matrix, row: weights.Row, column: V.Expr, order: V.Expr) -> V.Expr:
-    count = STEP_VECTORS * V.lanes() // weight.format.block_columns
+    count = _STEP * V.lanes() // weight.format.block_columns
     picked = P.pick_bytes(weight.stored_scale(row, column), count, order)
     if weight.format.scales == torch.uint8:
         return weights.e8m0_values(P.as_words(picked))
-    fp16 = V.keep(weights.fp16_bits(P.as_halves(picked), True))
+    fp16 = V.keep(weights.fp16_bits(P.as_halves(picked) >> V.halves(1), True))
     return P.from_fp16(fp16, fp16)[0]
 
 
 @T.macro
-def multiply(tile: Tile, tokens: int) -> None:
-    """Fill a tile's sums."""
+def _multiply(tile: Tile, tokens: int) -> None:
     weight, lanes = tile.weight, V.lanes()
     doubled = elements.alloc_table([int(2 * value) & 0xFF for value in elements.nibble_values(E2M1)], "int8")
     order = V.keep(P.load_octets(elements.alloc_table(_scale_order(weight.format), "int8")[0], 2 * lanes))
-    sums, groups = T.alloc_local((ROWS, tokens), V.FLOATS), T.alloc_local((tokens,), V.INTS)
-    rows = [tile.row(r) for r in list(range(ROWS))]
-    for r in T.unroll(ROWS):
+    sums, groups = T.alloc_local((tokens,), V.FLOATS), T.alloc_local((tokens,), V.INTS)
+    for r in T.serial(P.opaque(ROWS)):
+        row = tile.row(r)
         for t in T.unroll(tokens):
-            sums[r, t] = V.splat(0.0)
-    for step in T.serial(tile.steps):
-        column = step_column(weight, step, STEP_VECTORS)
-        fetch_ahead(tile, step, ROWS, STEP_VECTORS)
-        for r, row in enumerate(rows):
-            # Each row loads `x` anew. Kept in registers, it would push out the sums.
-            place = P.opaque(tile.place(0, step, PREPARED_VECTORS))
-            pitch = tile.steps * (PREPARED_VECTORS * lanes)
+            sums[t] = V.splat(0.0)
+        for step in T.serial(tile.steps):
+            column, place = step_column(weight.width, step, _STEP), V.keep(tile.place(0, step, _PREPARED))
+            fetch_ahead(tile, r * tile.steps + step, 1, _STEP)
             for t in T.unroll(tokens):
                 groups[t] = V.splat(0)
             for word in (0, 1):
@@ -114,12 +127,11 @@ def multiply(tile: Tile, tokens: int) -> None:
                         values = V.keep(both & V.halves(0xFF00) if byte else both << V.halves(8))
                         offset = (4 * word + 2 * nibble + byte) * (lanes // 2)
                         for t in T.unroll(tokens):
-                            x = P.as_halves(P.load_octets(tile.prepared[place + t * pitch + offset], 2 * lanes))
+                            x = P.as_halves(P.load_octets(tile.prepared[place + t * tile.pitch + offset], 2 * lanes))
                             groups[t] = P.dot(values, x, groups[t])
             scales = V.keep(_scales(weight, row, column, order))
             for t in T.unroll(tokens):
-                power = P.load_split(tile.prepared[place + t * pitch + 4 * lanes])
-                sums[r, t] = V.fma(V.to_floats(groups[t]) * power, scales, sums[r, t])
-    for r in T.unroll(ROWS):
+                power = P.load_split(tile.prepared[place + t * tile.pitch + 4 * lanes])
+                sums[t] = V.fma(V.to_floats(groups[t]) * power, scales, sums[t])
         for t in T.unroll(tokens):
-            tile.sums[tile.token + t, tile.lane + r] = P.even_lanes(sums[r, t])
+            tile.sums[tile.token + t, tile.lane + r] = P.even_lanes(sums[t])

@@ -1,6 +1,5 @@
 """The product for many rows, and the gradient of its input. Both decode a panel of the weight at a time."""
 
-from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -13,13 +12,12 @@ from cann_ops_tilelang.backends.cpu import isa
 from cann_ops_tilelang.backends.cpu import products as P
 from cann_ops_tilelang.backends.cpu.language import T
 from cann_ops_tilelang.codec.cpu import weights
-from cann_ops_tilelang.codec.cpu.weights import Matrix, WeightFormat
-from cann_ops_tilelang.linear.cpu import operands, tiles
+from cann_ops_tilelang.codec.cpu.weights import WeightFormat
+from cann_ops_tilelang.linear.cpu import operands, packing, tiles
 from cann_ops_tilelang.linear.cpu.operands import Layout, flat
-from cann_ops_tilelang.linear.cpu.tiles import MOST_LEFT, MOST_RIGHT, Rows, Slice
+from cann_ops_tilelang.linear.cpu.packing import Rows
+from cann_ops_tilelang.linear.cpu.tiles import MOST_LEFT, MOST_RIGHT
 from cann_ops_tilelang.linear.weight import Experts, Weight
-
-_ROWS_AHEAD = 16
 
 
 def multiply(x: Tensor, weight: Weight, bias: Tensor | None, experts: Experts | None, least: int, y: Tensor) -> None:
@@ -27,7 +25,9 @@ def multiply(x: Tensor, weight: Weight, bias: Tensor | None, experts: Experts | 
     rows, count = y.numel() // weight.height, len(experts.ends) if experts else 1
     shares = -(-rows // (count * MOST_RIGHT))
     span = cut(weight.height, MOST_LEFT, 3 * isa.current().lanes, min(count, rows // least) * shares)
-    panel_product(operands.format_of(weight), x.dtype, (x if bias is None else bias).dtype)(
+    panel_product(
+        operands.unit_for(x, weight.codes), operands.format_of(weight), x.dtype, (x if bias is None else bias).dtype
+    )(
         count * shares * -(-weight.height // span),
         work(rows, weight.height, weight.width),
         x,
@@ -47,7 +47,7 @@ def multiply_transposed(grad_y: Tensor, weight: Weight, experts: Experts | None,
     rows, count = grad_x.numel() // weight.width, len(experts.ends) if experts else 1
     shares = -(-rows // (count * MOST_LEFT))
     span = cut(weight.width, MOST_RIGHT, 64, min(count, rows) * shares)
-    transposed_product(operands.format_of(weight), grad_y.dtype)(
+    transposed_product(operands.unit_for(grad_y, weight.codes), operands.format_of(weight), grad_y.dtype)(
         count * shares * -(-weight.width // span),
         work(rows, weight.height, weight.width),
         grad_y,
@@ -84,33 +84,10 @@ def _even_length(extent: V.Expr, most: int, multiple: int) -> V.Expr:
     return V.keep(V.ceil_div(V.ceil_div(extent, V.ceil_div(extent, most)), multiple) * multiple)
 
 
-@T.macro
-def _pack_transposed(x: Rows, part: Slice) -> None:
-    lanes = V.lanes()
-    square = T.alloc_local((lanes,), V.FLOATS)
-    for token, _ in V.pieces(x.count, lanes):
-        for d, count in V.vectors(part.length):
-            for t in T.serial(lanes):
-                place = x.start_of(token + t) + part.start + d
-                V.prefetch(x.matrix[place + lanes * x.width])
-                square[t] = V.load(x.matrix[place], count)
-            P.transpose(part.block[V.div(token, lanes) * part.pitch + d], square[0])
-
-
-@T.macro
-def _decode_panel(weight: Matrix, top: V.Expr, part: Slice, i: V.Expr) -> None:
-    lanes, height = V.lanes(), tiles.tile_rows(V.lanes())
-    for r in T.serial(height):
-        row = weight.row(V.keep(T.min(top + i + r, weight.height - 1)))
-        for d, count in V.spans(part.length, 2 * lanes):
-            V.prefetch(weight.code(row, part.start + d + height * weight.width), 2 * lanes)
-            pair = weights.decode_pair(weight, row, part.start + d, count, 1.0)
-            P.store_split(part.panel[r, d], pair[0])
-            P.store_split(part.panel[r, d + lanes], pair[1])
-
-
 @cpu.kernel
-def panel_product(weight_format: WeightFormat, dtype: torch.dtype, bias_dtype: torch.dtype) -> V.PrimFunc:
+def panel_product(
+    unit: isa.Unit, weight_format: WeightFormat, dtype: torch.dtype, bias_dtype: torch.dtype
+) -> V.PrimFunc:
     """A task is `span` rows of one weight, and one of `shares` shares of its tokens.
 
     Tokens lie along the lanes, so that it is `x` and `y` that are transposed, and not the far larger weight.
@@ -150,10 +127,11 @@ def panel_product(weight_format: WeightFormat, dtype: torch.dtype, bias_dtype: t
                 for turn in T.serial(V.keep(V.div(V.ceil_div(own.rows, length) - share + shares - 1, shares))):
                     first = V.keep(own.first + (share + turn * shares) * length)
                     tokens = V.keep(T.min(length, own.first + own.rows - first))
-                    fill_block = partial(_pack_transposed, Rows(x, width, first, tokens))
-                    sums = tiles.multiply(
-                        own_height, tokens, width, fill_block, partial(_decode_panel, weight, top), True
+                    fill_block = partial(
+                        packing.fill_block_transposed, packing.activations(x, dtype, width, first, tokens)
                     )
+                    fill_panel = partial(packing.fill_panel, Rows(weight, top, own_height), True)
+                    sums = tiles.multiply(unit, own_height, tokens, width, fill_block, fill_panel, True)
                     for offset, count in V.pieces(own_height, lanes):
                         n = V.keep(top + offset)
                         operands.tensor_scales(tensor_scale, scale_parts, own.expert, height, n, factors)
@@ -171,35 +149,10 @@ def panel_product(weight_format: WeightFormat, dtype: torch.dtype, bias_dtype: t
     return panel_product
 
 
-@T.macro
-def _decode_block(
-    weight: Matrix, factor_of: Callable[[V.Expr], V.Expr], left: V.Expr, columns: V.Expr, part: Slice
-) -> None:
-    lanes = V.lanes()
-    for d in T.serial(part.length):
-        row, factor = weight.row(part.start + d), factor_of(part.start + d)
-        for k, count in V.spans(columns, 2 * lanes):
-            V.prefetch(weight.code(row, left + k + _ROWS_AHEAD * weight.width), 2 * lanes)
-            pair = weights.decode_pair(weight, row, left + k, count, factor)
-            part.block[V.div(k, lanes) * part.pitch + d] = pair[0]
-            if count > lanes:
-                part.block[(V.div(k, lanes) + 1) * part.pitch + d] = pair[1]
-
-
-@T.macro
-def _copy_panel(grad_y: Rows, part: Slice, i: V.Expr) -> None:
-    height = tiles.tile_rows(V.lanes())
-    for r in T.serial(height):
-        place = grad_y.start_of(i + r) + part.start
-        for d, count in V.vectors(part.length):
-            V.prefetch(grad_y.matrix[place + d + height * grad_y.width])
-            V.store(part.panel[r, d], V.load(grad_y.matrix[place + d], count), V.lanes())
-
-
 @cpu.kernel
-def transposed_product(weight_format: WeightFormat, dtype: torch.dtype) -> V.PrimFunc:
+def transposed_product(unit: isa.Unit, weight_format: WeightFormat, dtype: torch.dtype) -> V.PrimFunc:
     """A task is `span` columns of one weight, which lie along the lanes, and one of `shares` shares of its tokens."""
-    lanes, tile_rows = V.lanes(), tiles.tile_rows(V.lanes())
+    lanes, tile_rows = V.lanes(), tiles.panel_rows(unit)
 
     @T.prim_func
     def transposed_product(
@@ -225,14 +178,20 @@ def transposed_product(weight_format: WeightFormat, dtype: torch.dtype) -> V.Pri
             own = operands.span_of(Layout(ends, experts, alignment, rows), V.keep(V.div(task, parts * shares)))
             if own.rows > 0:
                 weight = weights.matrix(weight_format, codes, scales, own.expert, height, width)
-                factor_of = partial(operands.tensor_scale_of, tensor_scale, scale_parts, own.expert, height)
+                factor_of = (
+                    partial(operands.tensor_scale_of, tensor_scale, scale_parts, own.expert, height)
+                    if weight_format.scales is not None
+                    else None
+                )
                 columns, length = V.keep(T.min(span, width - left)), _even_length(own.rows, MOST_LEFT, tile_rows)
                 for turn in T.serial(V.keep(V.div(V.ceil_div(own.rows, length) - share + shares - 1, shares))):
                     first = V.keep(own.first + (share + turn * shares) * length)
                     tokens = V.keep(T.min(length, own.first + own.rows - first))
-                    fill_block = partial(_decode_block, weight, factor_of, left, columns)
-                    fill_panel = partial(_copy_panel, Rows(grad_y, height, first, tokens))
-                    sums = tiles.multiply(tokens, columns, height, fill_block, fill_panel, False)
+                    fill_block = partial(packing.fill_block, Rows(weight, 0, height, factor_of), left, columns)
+                    fill_panel = partial(
+                        packing.fill_panel, packing.activations(grad_y, dtype, height, first, tokens), False
+                    )
+                    sums = tiles.multiply(unit, tokens, columns, height, fill_block, fill_panel, False)
                     for t in T.serial(tokens):
                         for k, count in V.vectors(columns):
                             values = sums[t, V.div(k, lanes)] * V.splat(weight_format.unit)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from cann_ops_tilelang.backends.cpu import dialect as V
+from cann_ops_tilelang.backends.cpu import isa
 from cann_ops_tilelang.backends.cpu.language import T
 from cann_ops_tilelang.codec.cpu.weights import WHOLE, WeightFormat
 from cann_ops_tilelang.linear.weight import Experts, Weight
@@ -26,6 +27,12 @@ def format_of(weight: Weight) -> WeightFormat:
     sizes = zip(weight.block, (weight.height, weight.width), strict=True)
     rows, columns = (WHOLE if block >= size and block > _LARGEST_USUAL_BLOCK else block for block, size in sizes)
     return WeightFormat(dtypes[0], dtypes[1], rows, columns)
+
+
+def unit_for(activations: Tensor, other: Tensor) -> isa.Unit:
+    """Return the unit for a product with many rows. Codes may be decoded to bf16, but no wider float may be rounded."""
+    is_bfloat = activations.dtype == torch.bfloat16 and other.dtype not in (torch.float16, torch.float32)
+    return isa.bfloat_unit() if is_bfloat else "fp32"
 
 
 def weight_arguments(weight: Weight, experts: Experts | None) -> tuple[Tensor | int | None, ...]:

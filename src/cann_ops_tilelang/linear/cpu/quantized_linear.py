@@ -9,7 +9,7 @@ from cann_ops_tilelang.runtime import Call
 
 def forward(call: Call, *, x: Tensor, weight: Weight, bias: Tensor | None, y: Tensor) -> None:
     rows = y.numel() // weight.height
-    if rows > few_rows.most_rows(weight):
+    if rows > few_rows.most_rows(x, weight):
         many_rows.multiply(x, weight, bias, None, 1, y)
     elif rows:
         few_rows.multiply(call, x, weight, bias, None, y)

@@ -1,7 +1,8 @@
 """How the few-row kernels walk along a weight's rows.
 
 A *step* takes a fixed number of columns. Where that does not divide the width, the last step starts early and ends
-with the row. The prepared `x` has zeros for the columns that it repeats, so no load is ever partial.
+with the row. The prepared `x` has zeros for the columns that it repeats, so no load is ever partial. After its
+steps, a prepared row has a vector with the factor that its sums lack.
 """
 
 from dataclasses import dataclass
@@ -10,8 +11,8 @@ from cann_ops_tilelang.backends.cpu import dialect as V
 from cann_ops_tilelang.backends.cpu.language import T
 from cann_ops_tilelang.codec.cpu.weights import Matrix, Row
 
-ROWS, TOKENS = 4, 4
-"""Of a tile, at most."""
+ROWS = 4
+"""Of a tile."""
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,9 @@ class Tile:
     steps: V.Expr
     prepared: V.Buffer
     first_prepared: V.Expr
-    """The row of `prepared` that holds the expert's first token."""
+    """Where the expert's first token begins in `prepared`."""
+    pitch: V.Expr
+    """The distance between two tokens there."""
     token: V.Expr
     sums: V.Buffer
     """A vector for each of the expert's tokens and each of `V.lanes()` rows. Only its even lanes count."""
@@ -36,13 +39,13 @@ class Tile:
 
     def place(self, t: V.Expr, step: V.Expr, vectors: int) -> V.Expr:
         """Return where a token's step begins in `prepared`."""
-        return ((self.first_prepared + self.token + t) * self.steps + step) * (vectors * V.lanes())
+        return self.first_prepared + (self.token + t) * self.pitch + step * (vectors * V.lanes())
 
 
-def step_column(weight: Matrix, step: V.Expr, vectors: int) -> V.Expr:
+def step_column(width: V.Expr, step: V.Expr, vectors: int) -> V.Expr:
     """Return a step's first column."""
     columns = vectors * V.lanes()
-    return V.keep(T.min(step * columns, weight.width - columns))
+    return V.keep(T.min(step * columns, width - columns))
 
 
 @T.macro

@@ -4,6 +4,8 @@ A task computes `sums[i, j] = Σ_d left[i, d] * right[d, j]` in fp32, a slice of
 `right` is packed into a *block* that stays in the second-level cache, with j along the lanes. A few rows of `left` at a
 time go into a *panel* in the first-level cache, and are broadcast from there. Every sum runs through d in one chain, so
 it does not depend on how the work is cut.
+
+Both hold 32-bit *words*: an fp32 value each, or for a unit that multiplies bf16, the values at two neighbouring d.
 """
 
 from collections.abc import Callable
@@ -11,49 +13,49 @@ from dataclasses import dataclass
 
 from cann_ops_tilelang.backends.cpu import dialect as V
 from cann_ops_tilelang.backends.cpu import products as P
+from cann_ops_tilelang.backends.cpu.isa import Unit
 from cann_ops_tilelang.backends.cpu.language import T
 
 MOST_LEFT, MOST_RIGHT = 384, 256
 """A task's extents in i and j."""
 
-_BLOCK_FLOATS = 1 << 16
-_SHALLOWEST, _DEEPEST = 256, 768
-_PANEL_PITCH = _DEEPEST + 16
+_BLOCK_WORDS = 1 << 16
+_SHALLOWEST = 256
+_DEEPEST = {"fp32": 768, "pairs": 512, "matrix": 256}
+# Rows that are a multiple of 4 KiB apart would compete for the same few lines of the cache.
+_PADDING = 16
 
 
-def tile_rows(lanes: int) -> int:
-    """Return how many vectors of sums leave room for the operands: AVX-512 has 32 registers, and the others 16."""
-    return 12 if lanes == 32 else 6
+def panel_rows(unit: Unit) -> int:
+    """Return how many vectors of sums a unit holds beside its operands. AVX-512 has 32 registers, the others 16."""
+    return 32 if unit == "matrix" else 12 if V.lanes() == 32 else 6
 
 
 @dataclass(frozen=True)
 class Slice:
     """`length` of the depth from `start`, and where its operands go."""
 
+    unit: Unit
     start: V.Expr
     length: V.Expr
+    words: V.Expr
+    """As many as the unit reads. Those past the length must be zero in both operands."""
     block: V.Buffer
     pitch: V.Expr
-    """Vector `v` of `right[start + d]` is `block[v * pitch + d]`."""
     panel: V.Buffer
 
+    @property
+    def per_word(self) -> int:
+        return 1 if self.unit == "fp32" else 2
 
-@dataclass(frozen=True)
-class Rows:
-    """`count` rows from `first` of a flat matrix that is `width` wide."""
-
-    matrix: V.Buffer
-    width: V.Expr
-    first: V.Expr
-    count: V.Expr
-
-    def start_of(self, row: V.Expr) -> V.Expr:
-        """Return where a row begins. Past the last one, that is repeated."""
-        return V.keep((self.first + T.min(row, self.count - 1)) * self.width)
+    def place(self, vector: V.Expr, word: V.Expr) -> V.Expr:
+        """Return where the block holds one of the vectors of a row of words."""
+        return vector * (self.pitch + 1) + word
 
 
 @T.macro
 def multiply(
+    unit: Unit,
     left: V.Expr,
     right: V.Expr,
     depth: V.Expr,
@@ -63,30 +65,41 @@ def multiply(
 ) -> V.Buffer:
     """Return the vectors `sums[i, v]` for extents of `left` and `right`. `fill_panel` gets its first i.
 
-    If `is_split`, both operands have d in split order, padded with zeros, and j counts in split order too.
+    If `is_split`, j counts in split order, and the words come in whole vectors.
     """
-    lanes, height = V.lanes(), tile_rows(V.lanes())
-    sums = T.alloc_local((MOST_LEFT, MOST_RIGHT // lanes), V.FLOATS)
-    block, panel = T.alloc_local((_BLOCK_FLOATS // lanes,), V.FLOATS), T.alloc_local((height, _PANEL_PITCH), "float32")
+    lanes, height, per_word = V.lanes(), panel_rows(unit), 1 if unit == "fp32" else 2
+    multiple = lanes if is_split else 16 if unit == "matrix" else 1
+    sums = T.alloc_local((MOST_LEFT, MOST_RIGHT // lanes + 1), V.FLOATS)
+    block = T.alloc_local(((_BLOCK_WORDS + MOST_RIGHT) // lanes,), V.FLOATS)
+    panel = T.alloc_local((height, _DEEPEST[unit] + _PADDING), "float32")
     vectors = V.keep(V.ceil_div(right, lanes))
-    pitch = V.keep(T.min(V.div(_BLOCK_FLOATS // lanes // _SHALLOWEST, vectors) * _SHALLOWEST, _DEEPEST))
-    for index in T.serial(V.keep(T.max(V.ceil_div(depth, pitch), 1))):
-        part = Slice(V.keep(index * pitch), V.keep(T.min(pitch, depth - index * pitch)), block, pitch, panel)
-        steps = V.keep(V.ceil_div(part.length, lanes) * lanes if is_split else part.length)
+    pitch = V.keep(T.min(V.div(_BLOCK_WORDS // lanes // _SHALLOWEST, vectors) * _SHALLOWEST, _DEEPEST[unit]))
+    if unit == "matrix":
+        P.claim_matrix_unit()
+    for index in T.serial(V.keep(T.max(V.ceil_div(depth, pitch * per_word), 1))):
+        start = V.keep(index * pitch * per_word)
+        length = V.keep(T.min(pitch * per_word, depth - start))
+        part = Slice(
+            unit, start, length, V.keep(V.ceil_div(length, per_word * multiple) * multiple), block, pitch, panel
+        )
         fill_block(part)
         for top, _ in V.pieces(left, height):
             fill_panel(part, top)
             for v in T.serial(vectors):
-                if is_split and right - v * lanes <= lanes // 2:
-                    _tile(part, steps, sums, top, v, True)
+                if unit == "matrix":
+                    P.matrix_fma(panel, block[part.place(v, 0)], part.words, sums, top, v, start == 0)
+                elif is_split and right - v * lanes <= lanes // 2:
+                    _tile(part, sums, top, v, True)
                 else:
-                    _tile(part, steps, sums, top, v, False)
+                    _tile(part, sums, top, v, False)
+    if unit == "matrix":
+        P.release_matrix_unit()
     return sums
 
 
 @T.macro
-def _tile(part: Slice, steps: V.Expr, sums: V.Buffer, top: V.Expr, v: V.Expr, is_narrow: bool) -> None:
-    height = tile_rows(V.lanes())
+def _tile(part: Slice, sums: V.Buffer, top: V.Expr, v: V.Expr, is_narrow: bool) -> None:
+    height, fma = panel_rows(part.unit), V.fma if part.unit == "fp32" else P.pair_fma
     own = T.alloc_local((height,), V.FLOATS)
     if part.start == 0:
         for i in T.unroll(height):
@@ -94,11 +107,10 @@ def _tile(part: Slice, steps: V.Expr, sums: V.Buffer, top: V.Expr, v: V.Expr, is
     else:
         for i in T.unroll(height):
             own[i] = sums[top + i, v]
-    first = V.keep(v * part.pitch)
-    for d, count in V.spans(steps, 4):
-        for k in T.unroll(count) if isinstance(count, int) else T.serial(count):
-            right = V.keep(part.block[first + d + k])
-            for i in T.unroll(height):
-                own[i] = V.fma(part.panel[i, d + k], right, own[i])
+    first = V.keep(part.place(v, 0))
+    for word in T.serial(part.words):
+        right = V.keep(part.block[first + word])
+        for i in T.unroll(height):
+            own[i] = fma(part.panel[i, word], right, own[i])
     for i in T.unroll(height):
         sums[top + i, v] = P.even_lanes(own[i]) if is_narrow else own[i]

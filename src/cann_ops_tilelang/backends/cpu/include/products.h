@@ -5,8 +5,9 @@
 namespace tl {
 
 // A vector as its registers hold it: the even elements, then the odd.
-TL_INLINE Floats load_split(const float* address) {
-  return {read<reg::Float>(address, sizeof(reg::Float)), read<reg::Float>(address + reg::kLanes, sizeof(reg::Float))};
+TL_INLINE Floats load_split(const void* address, int64_t bytes) {
+  constexpr int64_t kHalf = sizeof(reg::Float);
+  return {read<reg::Float>(address, bytes), read<reg::Float>((const char*)address + kHalf, bytes - kHalf)};
 }
 TL_INLINE void store_split(float* address, Floats a) {
   write(address, (reg::Int)a.even, sizeof a.even, false);
@@ -75,13 +76,14 @@ TL_INLINE void transpose(Floats* target, const Floats* source) {
   }
 }
 
+TL_INLINE Halves shifted_even_octets(Octets a, int count) { return reg::shifted_even_octets(a.lanes, count); }
 TL_INLINE Halves as_halves(Octets a) { return (reg::Halves)a.lanes; }
 TL_INLINE Octets as_octets(Halves a) { return (reg::Octets)a.lanes; }
 TL_INLINE Ints as_words(Octets a) { return {(reg::Int)a.lanes, reg::Int{}}; }
 
-TL_INLINE int64_t opaque(int64_t index) {
-  asm volatile("" : "+r"(index));
-  return index;
+TL_INLINE int64_t opaque(int64_t count) {
+  asm volatile("" : "+r"(count));
+  return count;
 }
 
 // One of the pair of vectors whose even and odd elements have these fp16 bits.

@@ -75,6 +75,9 @@ TL_INLINE Octets lookup(const int8_t* table, Octets index) {
 }
 TL_INLINE bool has_negative(Octets a) { return _mm256_movemask_epi8((__m256i)a); }
 
+TL_INLINE Halves shifted_even_octets(Octets a, int count) {
+  return (Halves)_mm256_maddubs_epi16(_mm256_set1_epi16(1 << count), (__m256i)a);
+}
 TL_INLINE Int pair_products(Halves a, Halves b) { return (Int)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
 TL_INLINE Octets shuffle_within_parts(Octets a, Octets index) {
   return (Octets)_mm256_shuffle_epi8((__m256i)a, (__m256i)index);

@@ -63,6 +63,9 @@ TL_INLINE Octets lookup(const int8_t* table, Octets index) {
 }
 TL_INLINE bool has_negative(Octets a) { return _mm512_movepi8_mask((__m512i)a); }
 
+TL_INLINE Halves shifted_even_octets(Octets a, int count) {
+  return (Halves)_mm512_maddubs_epi16(_mm512_set1_epi16(1 << count), (__m512i)a);
+}
 TL_INLINE Int pair_products(Halves a, Halves b) { return (Int)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
 TL_INLINE Octets shuffle_within_parts(Octets a, Octets index) {
   return (Octets)_mm512_shuffle_epi8((__m512i)a, (__m512i)index);

@@ -89,6 +89,7 @@ TL_INLINE Octets lookup(const int8_t* table, Octets index) {
 }
 TL_INLINE bool has_negative(Octets a) { return share_bits((Int)a, (Int)(INT8_MIN - Octets{})); }
 
+TL_INLINE Halves shifted_even_octets(Octets a, int count) { return (Halves)a << 8 >> (8 - count); }
 TL_INLINE Int pair_products(Halves a, Halves b) {
   return ((Int)a << 16 >> 16) * ((Int)b << 16 >> 16) + ((Int)a >> 16) * ((Int)b >> 16);
 }

@@ -2,6 +2,7 @@
 #pragma once
 #include <math.h>
 
+#include "../../bfloat_units.h"
 #include "../../launch.h"
 #include "../../maxima.h"
 #include "../../products.h"
