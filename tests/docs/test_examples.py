@@ -20,6 +20,7 @@ from .pages import PAGES, ROOT, blocks, tokens
 TUTORIAL = "docs/adding-an-operator.md"
 # The blocks of the reference are signatures, and those of the tutorial have a test of their own.
 PLAIN_PAGES = [page for page in PAGES if page not in (TUTORIAL, "docs/reference.md")]
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 COMMAND_LINE = ("ops-tilelang", "scripts/run.sh")
 PYTEST = ("pytest", "scripts/run_test.sh")
 
@@ -45,7 +46,7 @@ def user_folder(tmp_path, monkeypatch):
     """A working folder with the files that the examples name. One stands in for the hub's model."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    for name in ("model", "SOURCE", "HuggingFaceTB/SmolLM2-135M-Instruct"):
+    for name in ("model", "SOURCE", SMALL_MODEL):
         models.save(tmp_path / name, models.layers())
     shutil.copy(tmp_path / "model" / models.shard_name(0), "model.safetensors")
     return tmp_path
@@ -67,6 +68,13 @@ def test_python(page, user_folder, python):
         from ..mhc import test_transformers  # which skips without transformers
 
         test_transformers.models()[1].save_pretrained("deepseek-v4")
+    if "import load" in code:
+        pytest.importorskip("peft")
+        pytest.importorskip("transformers", minversion="5.27")
+        from ..checkpoint import architectures
+
+        shutil.rmtree(SMALL_MODEL)
+        architectures.tiny("llama").bfloat16().save_pretrained(SMALL_MODEL)
     Path("example.py").write_text(code)
     result = python("example.py")
     assert result.returncode == 0, result.stderr

@@ -17,6 +17,8 @@ from cann_ops_tilelang.nn.functional import (
     sinkhorn,
 )
 from cann_ops_tilelang.nn.hyper_connection import HyperConnection, HyperHead
+from cann_ops_tilelang.nn.quantized.experts import QuantizedExperts
+from cann_ops_tilelang.nn.quantized.linear import QuantizedLinear
 from cann_ops_tilelang.nn.rotary import RotaryEmbedding
 
 __all__ = [
@@ -24,6 +26,8 @@ __all__ = [
     "HyperConnection",
     "HyperHead",
     "NgramEmbedding",
+    "QuantizedExperts",
+    "QuantizedLinear",
     "RotaryEmbedding",
     "engram_gate",
     "fake_quantize",

@@ -1,0 +1,1 @@
+"""Layers whose weights stay in FP8 or FP4."""
