@@ -64,6 +64,10 @@ from cann_ops_tilelang.quant import (
     per_token_cast_back,
     per_token_cast_with_precomputed_sf,
     per_token_cast_with_sf_only,
+    swiglu_backward,
+    swiglu_backward_and_per_token_cast,
+    swiglu_forward,
+    swiglu_forward_and_per_token_cast,
     unpack_from_e2m1fn_x2,
 )
 from cann_ops_tilelang.runtime.user_kernels import simulate_kernel
@@ -139,6 +143,10 @@ __all__ = [
     "rotary_embedding",
     "simulate",
     "simulate_kernel",
+    "swiglu_backward",
+    "swiglu_backward_and_per_token_cast",
+    "swiglu_forward",
+    "swiglu_forward_and_per_token_cast",
     "tensor",
     "transform",
     "unbind",

@@ -7,6 +7,8 @@ from contextvars import ContextVar
 from cann_ops_tilelang import config
 from cann_ops_tilelang.codec import layout
 
+SCALE_FLAGS = "use_tma_aligned_col_major_sf", "round_sf", "use_packed_ue8m0"
+
 _backend: ContextVar[str | None] = ContextVar("backend", default=None)
 
 

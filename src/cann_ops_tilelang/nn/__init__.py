@@ -1,6 +1,7 @@
 """Trainable layers, and the differentiable functions that they are made of."""
 
 from cann_ops_tilelang.nn import functional, reference
+from cann_ops_tilelang.nn.activation import SwiGLU
 from cann_ops_tilelang.nn.engram import EngramGate, NgramEmbedding
 from cann_ops_tilelang.nn.functional import (
     engram_gate,
@@ -15,6 +16,7 @@ from cann_ops_tilelang.nn.functional import (
     moe_dispatch,
     rope,
     sinkhorn,
+    swiglu,
 )
 from cann_ops_tilelang.nn.hyper_connection import HyperConnection, HyperHead
 from cann_ops_tilelang.nn.quantized.experts import QuantizedExperts
@@ -29,6 +31,7 @@ __all__ = [
     "QuantizedExperts",
     "QuantizedLinear",
     "RotaryEmbedding",
+    "SwiGLU",
     "engram_gate",
     "fake_quantize",
     "functional",
@@ -43,4 +46,5 @@ __all__ = [
     "reference",
     "rope",
     "sinkhorn",
+    "swiglu",
 ]

@@ -111,5 +111,14 @@ def _rmsnorm(x: Tensor, eps: float) -> Tensor:
     return x * (x.square().mean(-1, keepdim=True) + eps).rsqrt()
 
 
+def swiglu(x: Tensor, weights: Tensor | None = None, *, clamp_value: float | None = None) -> Tensor:
+    """See `functional.swiglu`."""
+    gate, value = _wide(x).unflatten(-1, (2, -1)).unbind(-2)
+    if clamp_value is not None:
+        gate, value = gate.clamp(max=clamp_value), value.clamp(-clamp_value, clamp_value)
+    y = torch.nn.functional.silu(gate) * value
+    return (y if weights is None else y * weights[..., None]).to(x.dtype)
+
+
 def _wide(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))

@@ -21,6 +21,8 @@ from cann_ops_tilelang.quant.per_token_cast import (
     per_token_cast_with_sf_only,
 )
 from cann_ops_tilelang.quant.per_token_cast_and_cast_back import per_token_cast_and_cast_back
+from cann_ops_tilelang.quant.swiglu_backward import swiglu_backward, swiglu_backward_and_per_token_cast
+from cann_ops_tilelang.quant.swiglu_forward import swiglu_forward, swiglu_forward_and_per_token_cast
 from cann_ops_tilelang.quant.types import QuantTensor
 
 __all__ = [
@@ -44,5 +46,9 @@ __all__ = [
     "per_token_cast_back",
     "per_token_cast_with_precomputed_sf",
     "per_token_cast_with_sf_only",
+    "swiglu_backward",
+    "swiglu_backward_and_per_token_cast",
+    "swiglu_forward",
+    "swiglu_forward_and_per_token_cast",
     "unpack_from_e2m1fn_x2",
 ]

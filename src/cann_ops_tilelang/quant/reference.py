@@ -5,6 +5,7 @@ in float64, and exponents come from `frexp`.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -22,11 +23,12 @@ from cann_ops_tilelang.codec.formats import (
     Rounding,
 )
 from cann_ops_tilelang.codec.quantized import QuantTensor
-from cann_ops_tilelang.codec.reference import scale_layout
+from cann_ops_tilelang.codec.reference import SCALE_FLAGS, scale_layout
 from cann_ops_tilelang.codec.stochastic import UNSCALED_BLOCK
 from cann_ops_tilelang.quant import mx_arguments
 from cann_ops_tilelang.quant.cast_back import OUTPUT_DTYPES
 from cann_ops_tilelang.quant.reference_elements import decode, encode, magnitudes, uniform_numbers
+from cann_ops_tilelang.quant.reference_swiglu import swiglu_backward, swiglu_forward
 
 
 def per_block_cast(
@@ -296,6 +298,23 @@ def batched_transpose_weight_sf(
         (words(scales).mT, words(scales.mT) if is_swapped else words(scales.mT).mT)
         for scales, is_swapped in zip(sf, transpose_sf1s, strict=True)
     ]
+
+
+def swiglu_forward_and_per_token_cast(x: Tensor, fmt: str, num_per_channels: int, **options: Any) -> QuantTensor:
+    """See `cann_ops_tilelang.swiglu_forward_and_per_token_cast`, whose further arguments are keywords here."""
+    flags = {name: options.pop(name, False) for name in SCALE_FLAGS}
+    return per_token_cast(swiglu_forward(x, "fp32", **options), fmt, num_per_channels, **flags)
+
+
+def swiglu_backward_and_per_token_cast(
+    x: QuantTensor, act_x_grad: Tensor, fmt: str, num_per_channels: int, **options: Any
+) -> tuple[Any, ...]:
+    """See `cann_ops_tilelang.swiglu_backward_and_per_token_cast`, whose further arguments are keywords here."""
+    flags = {name: options.pop(name, False) for name in SCALE_FLAGS}
+    values = per_token_cast_back((x[0].flatten(0, -2), x[1]), "fp32", num_per_channels)
+    x_grad, *others = swiglu_backward(values, act_x_grad, "fp32", **options)
+    pair = per_token_cast(x_grad, fmt, num_per_channels, **flags)
+    return x_grad.bfloat16(), pair, *(each.bfloat16() if each.ndim == 2 else each for each in others)
 
 
 def store_scales(sf: Tensor, block: tuple[int, int], column_major: bool, word: torch.dtype | None) -> Tensor:

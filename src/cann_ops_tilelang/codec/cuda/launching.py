@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cann_ops_tilelang.backends import cuda
 from cann_ops_tilelang.codec.cuda import variants
 from cann_ops_tilelang.codec.cuda.variants import Cast, Codes, Scales, Tiling
 from cann_ops_tilelang.codec.formats import Recipe
@@ -75,6 +76,12 @@ def readable(sources: Sequence[Tensor | Quantized], pack: int) -> tuple[list[Ten
             scales = flat_scales(source.sf, len(source.sf))
             arguments += memory.view(torch.uint8), units(pitch, pack, is_aligned), *scales, *_tensor_scale(source)
     return arguments, is_aligned
+
+
+def in_packs(matrix: Tensor, pack: int) -> Tensor:
+    """Return a matrix whose rows start at whole packs, by a copy if need be. `cuda.copy_back` completes a write."""
+    is_aligned = cuda.is_aligned(matrix[0]) and (len(matrix) == 1 or matrix.stride(0) % pack == 0)
+    return matrix if is_aligned else matrix.detach().clone(memory_format=torch.contiguous_format)
 
 
 def kind_of(call: Call, source: Tensor | Quantized) -> torch.dtype | Codes:

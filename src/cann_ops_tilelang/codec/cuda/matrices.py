@@ -164,6 +164,11 @@ def values(source: Source, slot: C.Expr, scale_slot: C.Expr) -> C.Buffer:
     return result
 
 
+def write(matrix: Matrix, packs: Packs, row: C.Expr, pack: C.Expr, entries: C.Buffer) -> None:
+    """Do `store` into one of several matrices. Passed to a macro as they are, all pitches would get one name."""
+    store(matrix.memory, C.keep(matrix.pitch), packs, row, pack, entries)
+
+
 @T.macro
 def store(memory: C.Buffer, pitch: C.Expr, packs: Packs, row: C.Expr, pack: C.Expr, entries: C.Buffer) -> None:
     """Write a pack that starts inside the matrix, from values or from the bytes of its codes."""

@@ -1,5 +1,6 @@
 """Differentiable functions. They take any leading dimensions, and have first derivatives only."""
 
+from cann_ops_tilelang.nn.functional.activation import swiglu
 from cann_ops_tilelang.nn.functional.experts import moe_combine, moe_dispatch
 from cann_ops_tilelang.nn.functional.gate import engram_gate
 from cann_ops_tilelang.nn.functional.mixes import mhc_head, mhc_mixes, mhc_pre, sinkhorn
@@ -20,4 +21,5 @@ __all__ = [
     "moe_dispatch",
     "rope",
     "sinkhorn",
+    "swiglu",
 ]

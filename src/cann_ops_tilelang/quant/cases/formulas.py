@@ -12,6 +12,8 @@ from torch import Tensor
 from cann_ops_tilelang.codec.formats import NEIGHBOURS
 from cann_ops_tilelang.codec.layout import scale_layout
 from cann_ops_tilelang.codec.quantized import QuantTensor
+from cann_ops_tilelang.codec.reference import SCALE_FLAGS
+from cann_ops_tilelang.quant import reference_swiglu
 from cann_ops_tilelang.quant.cast_back import OUTPUT_DTYPES
 
 Block = tuple[int, int]
@@ -116,6 +118,22 @@ def nvfp4_cast(x: Tensor, tensor_scale: Tensor, search: bool, importance: Tensor
 
 def nvfp4_cast_back(x: QuantTensor, fmt: str, tensor_scale: Tensor) -> Tensor:
     return cast_back((x[0], x[1].float() * tensor_scale), fmt, (1, 16))
+
+
+def swiglu_forward_and_per_token_cast(x: Tensor, fmt: str, num_per_channels: int, **options: Any) -> QuantTensor:
+    flags = {name: options.pop(name) for name in SCALE_FLAGS}
+    y = reference_swiglu.swiglu_forward(x, "fp32", **options, precision=torch.float32)
+    return per_block_cast(y, fmt, (1, num_per_channels), **flags)
+
+
+def swiglu_backward_and_per_token_cast(
+    x: QuantTensor, fmt: str, num_per_channels: int, **options: Any
+) -> tuple[Any, ...]:
+    flags, block = {name: options.pop(name) for name in SCALE_FLAGS}, (1, num_per_channels)
+    x_grad, *others = reference_swiglu.swiglu_backward(
+        _dequantize(x, block), fmt="fp32", **options, precision=torch.float32
+    )
+    return x_grad.bfloat16(), per_block_cast(x_grad, fmt, block, **flags), *others
 
 
 def _blocks(x: Tensor, block: Block) -> Tensor:

@@ -1,0 +1,75 @@
+"""A token cast at the end of a kernel whose tasks are rows. The kernel makes a row in pieces, and casts each."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from cann_ops_tilelang.backends.cpu import dialect as V
+from cann_ops_tilelang.backends.cpu.language import T
+from cann_ops_tilelang.backends.cpu.replay import CACHE_LINE
+from cann_ops_tilelang.codec.cpu import casting, launching
+from cann_ops_tilelang.codec.cpu.tiles import Element, Tile, Values
+from cann_ops_tilelang.codec.cpu.variants import TILE_BLOCKS, TILE_ELEMENTS, WHOLE_ROW, Cast
+from cann_ops_tilelang.codec.fusion import Fusion
+from cann_ops_tilelang.runtime import Call
+
+_PIECE = 2048  # its fp32 values stay in the L1 cache
+
+
+def launch(
+    call: Call,
+    kernel_for: Callable[[Cast | None], Callable[..., None]],
+    rows: int,
+    traffic: int,
+    inputs: Sequence[Any],
+    fusion: Fusion | None,
+) -> None:
+    """Run a kernel that has parameters for its row and for `inputs`, and then `parameters`."""
+
+    def by_rows(cast: Cast, _tiles: int, _traffic: int, *arguments: Any) -> None:
+        kernel_for(cast)(rows, traffic, *arguments)
+
+    if fusion is None:
+        kernel_for(None)(rows, traffic, *inputs)
+    else:
+        launching.cast(call, lambda cast: partial(by_rows, cast), inputs, *fusion)
+
+
+def parameters(cast: Cast | None) -> Any:
+    """Append the cast's parameters, if there is one, to the kernel that is being traced."""
+    return None if cast is None else casting.parameters(cast)
+
+
+def piece(cast: Cast | None) -> int:
+    """Return the most columns that `quantize` takes. They are whole groups, and whole runs."""
+    if cast is None or cast.target.width == WHOLE_ROW:
+        return TILE_ELEMENTS
+    unit = math.lcm(cast.target.width, V.RUN)
+    return max(min(_PIECE, TILE_BLOCKS * cast.target.width) // unit, 1) * unit
+
+
+def alloc_pieces(cast: Cast | None, dtype: torch.dtype, *count: int) -> V.Buffer:
+    """Allocate room for a piece, or for that many, if there is a cast."""
+    return None if cast is None else T.alloc_local((*count, piece(cast)), V.storage(dtype))
+
+
+def quantize(
+    target: casting.Parameters,
+    row: V.Expr,
+    left: V.Expr,
+    columns: V.Expr,
+    dtype: torch.dtype,
+    held: Callable[[V.Expr], V.Expr],
+    upcoming: Sequence[Element] = (),
+) -> None:
+    """Cast a piece, which starts with a group. `held` gives its elements, and `upcoming` are prefetched a row below."""
+    one, zero, is_rightmost = T.int64(1), T.int64(0), left + columns == target.columns
+    tile = Tile(row, one, left, columns, one, row, row + 1 == target.period, is_rightmost, one, zero)
+    is_aligned = V.mod(left, V.RUN) + V.mod(target.data.strides[0], CACHE_LINE) == 0
+    bypasses_cache = V.keep(T.if_then_else(is_aligned, target.bypasses_cache, zero))
+    values = Values(dtype, lambda _, column: held(column - left), upcoming)
+    casting.quantize(dataclasses.replace(target, bypasses_cache=bypasses_cache), tile, values)
