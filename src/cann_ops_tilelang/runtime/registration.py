@@ -16,6 +16,7 @@ from cann_ops_tilelang.runtime.derivatives import AutogradKernel, Gradient, hide
 from cann_ops_tilelang.runtime.namespace import NAMESPACE, library
 from cann_ops_tilelang.runtime.overlap import refuse_overlap
 from cann_ops_tilelang.runtime.parameters import PAIRS, RULES, TENSORS, Rule, common_device, listed, named
+from cann_ops_tilelang.runtime.shortcut import MISSED, Shortcut
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -79,7 +80,9 @@ def operator(
         library.impl(name, real, "CompositeExplicitAutograd")
         library.impl(name, autograd.run, "Autograd", with_keyset=True)
         torch.library.register_fake(f"{NAMESPACE}::{name}", partial(run, FakeCall), lib=library)
-        caller = _caller(registered, {key: RULES[kind] for key, kind in types.items()}, needs_cores)
+        rules = {key: RULES[kind] for key, kind in types.items()}
+        shortcut = Shortcut(replayer, list(written.values()), autograd, list(rules.values())) if is_replayable else None
+        caller = _caller(registered, rules, needs_cores, shortcut)
         _autograd_kernels[caller] = autograd
         return caller
 
@@ -104,11 +107,15 @@ def gradient_of(forward: Callable[..., Any], *results: str) -> Callable[[_Formul
     return register
 
 
-def _caller(registered: Any, named_rules: dict[str, Rule], needs_cores: bool) -> Callable[..., Any]:
+def _caller(
+    registered: Any, named_rules: dict[str, Rule], needs_cores: bool, shortcut: Shortcut | None
+) -> Callable[..., Any]:
     rules, usual = tuple(named_rules.items()), tuple(rule.usual for rule in named_rules.values())
     direct = registered.op  # which saves an eager call one Python frame
 
     def call(*arguments: Any) -> Any:
+        if not is_dynamo_compiling() and shortcut and (result := shortcut.run(arguments)) is not MISSED:
+            return result
         # Each rule that is read costs a compiled function some guards.
         for position, value in enumerate(arguments):
             if type(value) is not usual[position] and not rules[position][1].accepts(value):

@@ -228,15 +228,19 @@ class Replayer:
 
         `refuse_overlap` sees the arguments before any call whose tensors are not known to lie apart.
         """
-        self._function, self._tensors, self._lists, self._refuse_overlap = function, tensors, lists, refuse_overlap
+        self._function, self.tensors, self.lists, self._refuse_overlap = function, tensors, lists, refuse_overlap
         self._plans: dict[tuple[Any, ...], _Plan | None] = {}
         self._seen: set[tuple[Any, ...]] = set()
 
-    def run(self, arguments: tuple[Any, ...]) -> Any:
-        """Return `function(*arguments)`."""
+    def plan_for(self, arguments: tuple[Any, ...]) -> _Plan | None:
+        """Return the plan that a call would repeat."""
+        return self._plans.get(self._describe(arguments)[0])
+
+    def _describe(self, arguments: tuple[Any, ...]) -> tuple[tuple[Any, ...], list[Any], list[int]]:
+        """Return a call's key, its tensors and their addresses."""
         metadata = [*arguments, config.cpu_settings(), torch.get_num_threads(), dry_run.state.wanted is None]
         tensors, addresses = [], []
-        for position in self._tensors:
+        for position in self.tensors:
             tensors.append(tensor := arguments[position])
             if tensor is not None and tensor.is_cpu:
                 addresses.append(address := tensor.data_ptr())
@@ -245,9 +249,13 @@ class Replayer:
             else:
                 addresses.append(0)
                 metadata[position] = tensor is None
-        for position in self._lists:
+        for position in self.lists:
             metadata[position] = None if arguments[position] is None else tuple(arguments[position])
-        key = tuple(metadata)
+        return tuple(metadata), tensors, addresses
+
+    def run(self, arguments: tuple[Any, ...]) -> Any:
+        """Return `function(*arguments)`."""
+        key, tensors, addresses = self._describe(arguments)
         plan = self._plans.get(key)
         if self._refuse_overlap and not (plan and are_apart(addresses, plan.extents)):
             self._refuse_overlap(arguments)
