@@ -122,6 +122,42 @@ def test_round_trips(fmt, dtype, device, assert_same):
     assert_same(actual, x, decodes=True)
 
 
+@pytest.mark.parametrize("fmt", ["e4m3", "e2m1"])
+@pytest.mark.level(2)
+def test_round_trips_under_powers_of_two(fmt, each_isa, assert_same):
+    """A tile stays in 16-bit lanes only if all its scales are moderate, so the second matrix has no others."""
+    blocks = blocks_of_every_value(torch.bfloat16)
+    peaks = blocks.float().abs().amax(1)
+    for rows in (blocks, blocks[(peaks > 2.0**-80) & (peaks < 2.0**95)]):
+        actual, x = (rows[: len(rows) // 3 * 3].view(-1, 96).clone() for _ in range(2))
+        ops.per_token_cast_and_cast_back(actual, fmt, 32, True)
+        reference.per_token_cast_and_cast_back(x, fmt, 32, True)
+        assert_same(actual, x, decodes=True)
+
+
+@pytest.mark.parametrize("tensor_scale", [1, 0.003, 1.0039, 1.3307, 2.0**-90 * 1.7, 2.0**100 * 1.1])
+def test_every_e2m1_code_under_every_e4m3_scale(tensor_scale, each_isa, assert_same):
+    """Each row has one scale, since one that is zero, negative or NaN sends its whole row the slower way."""
+    data = torch.arange(256).to(torch.int8).repeat(256, 1)
+    sf = torch.arange(256).to(torch.uint8)[:, None].repeat(1, 32).view(torch.float8_e4m3fn)
+    arguments = (data, sf), "bf16", torch.tensor([tensor_scale], dtype=torch.float32)
+    assert_same(ops.nvfp4_cast_back(*arguments), reference.nvfp4_cast_back(*arguments), decodes=True)
+
+
+@pytest.mark.level(2)
+@pytest.mark.parametrize("factor", [1, 1.0625, 1.5])
+def test_every_finite_code_cast_again_far_below_its_blocks_maximum(factor, assert_same):
+    """Under a power of two no code has to be rounded unless it becomes subnormal. Under the other scales it may."""
+    codes = torch.arange(256).to(torch.uint8).repeat(24, 1)
+    codes[:, 127::128] = 0
+    sf = factor * torch.exp2(-torch.arange(24.0))[:, None].repeat(1, 256)
+    sf[:, 126::128] = factor
+    pair, options = (codes.view(torch.float8_e4m3fn), sf), {"x_block_size": (1, 1), "round_sf": True}
+    assert_same(
+        ops.per_token_cast(pair, "e4m3", 128, **options), reference.per_token_cast(pair, "e4m3", 128, **options)
+    )
+
+
 @pytest.mark.parametrize("out_dtype", [torch.bfloat16, torch.float16, torch.float32], ids=["bf16", "fp16", "fp32"])
 @pytest.mark.parametrize("fmt", TYPE_NUMBERS)
 def test_every_code_under_every_scale(fmt, out_dtype, encoder_device, assert_same):

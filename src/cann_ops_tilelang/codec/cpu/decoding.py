@@ -8,6 +8,7 @@ from cann_ops_tilelang.backends.cpu import dialect as V
 from cann_ops_tilelang.backends.cpu.language import T
 from cann_ops_tilelang.codec.cpu import elements, pairs, scales
 from cann_ops_tilelang.codec.cpu.variants import TILE_BLOCKS, WHOLE_ROW, Encoding
+from cann_ops_tilelang.codec.formats import E2M1
 
 Consumer = Callable[[V.Expr, V.Expr, V.Expr, V.Expr], None]
 """A macro that takes a vector's row, its first column, its values and their count. The other lanes are unspecified.
@@ -30,6 +31,8 @@ class Reader:
     table: V.Buffer
     pair_tables: list[V.Buffer]
     tensor_scale: V.Buffer
+    may_round: bool = False
+    """Whether the consumer rounds to bf16, so that values may come so."""
 
     def at(self, row: V.Expr, column: V.Expr) -> V.Expr:
         """Return the byte that holds a code."""
@@ -45,10 +48,17 @@ class _Piece:
     is_moderate: V.Expr
     """Whether all its scales suit `pairs.decode`."""
     offsets: Callable[[V.Expr], pairs.Pair]
+    odd_offsets: Callable[[V.Expr], pairs.Pair] = lambda _: ()
 
 
 def reader(
-    encoding: Encoding, data: V.Buffer, sf: V.Buffer, block_rows: V.Expr, period: V.Expr, tensor_scale: V.Buffer = None
+    encoding: Encoding,
+    data: V.Buffer,
+    sf: V.Buffer,
+    block_rows: V.Expr,
+    period: V.Expr,
+    tensor_scale: V.Buffer = None,
+    may_round: bool = False,
 ) -> Reader:
     """Prepare to read a matrix, once a task. `tensor_scale` is from `scales.tensor_scale_parameter`."""
     element = encoding.format
@@ -56,7 +66,9 @@ def reader(
         table = elements.alloc_byte_table(element)
     else:
         table = elements.alloc_table([V.float_bits(value) for value in elements.nibble_values(element)], "int32")
-    return Reader(encoding, data, sf, block_rows, period, table, pairs.alloc_decoding_tables(element), tensor_scale)
+    return Reader(
+        encoding, data, sf, block_rows, period, table, pairs.alloc_decoding_tables(element), tensor_scale, may_round
+    )
 
 
 @T.macro
@@ -91,8 +103,16 @@ def _blocks_piece(source: Reader, i: V.Expr, left: V.Expr, columns: V.Expr, may_
     if source.tensor_scale is not None:
         for k in T.serial(blocks - first):
             run[k] = V.bits(V.from_bits(run[k]) * source.tensor_scale[0])
-    is_moderate = False
-    if may_pair:
+    # An e4m3 scale is seldom a power of two. But e2m1 has only two significands, so two products serve a block.
+    is_moderate, rounds = False, source.may_round and encoding.has_e4m3_scales and encoding.format == E2M1
+    odd_offsets = T.alloc_local((TILE_BLOCKS + lanes,), "int32") if rounds else None
+    if may_pair and rounds:
+        is_moderate = scales.are_moderate(run, blocks - first, any_significand=True)
+        for vector in T.serial(V.keep(V.ceil_div(blocks - first, lanes))):
+            scale = V.keep(V.load(run[vector * lanes], lanes))
+            V.store(offsets[vector * lanes], pairs.rounded_offset(scale, 1.0), lanes)
+            V.store(odd_offsets[vector * lanes], pairs.rounded_offset(scale, 1.5), lanes)
+    elif may_pair:
         is_moderate = scales.are_moderate(run, blocks - first)
         for vector in T.serial(V.keep(V.ceil_div(blocks - first, lanes))):
             offset = pairs.decoding_offset(V.load(run[vector * lanes], lanes), encoding.format)
@@ -102,6 +122,9 @@ def _blocks_piece(source: Reader, i: V.Expr, left: V.Expr, columns: V.Expr, may_
         lambda distance, _: scales.spread(run, -first, encoding.width, left + distance, blocks),
         is_moderate,
         lambda distance: scales.spread_pair(offsets, -first, encoding.width, left + distance, blocks),
+        lambda distance: (
+            scales.spread_pair(odd_offsets, -first, encoding.width, left + distance, blocks) if rounds else ()
+        ),
     )
 
 
@@ -128,9 +151,8 @@ def _columns_piece(source: Reader, i: V.Expr, left: V.Expr, columns: V.Expr, may
 @T.macro
 def _paired(source: Reader, piece: _Piece, consume: Consumer, row: V.Expr, distance: V.Expr) -> V.Expr:
     column, lanes = piece.left + distance, V.lanes()
-    values, is_doubtful = pairs.decode(
-        lambda k: source.at(row, column + k), piece.offsets(distance), source.encoding.format, source.pair_tables
-    )
+    operands = piece.offsets(distance), source.encoding.format, source.pair_tables, piece.odd_offsets(distance)
+    values, is_doubtful = pairs.decode(lambda k: source.at(row, column + k), *operands)
     if not is_doubtful:
         consume(row, column, values[0], lanes)
         consume(row, column + lanes, values[1], lanes)

@@ -46,6 +46,24 @@ def round_to_format(product: V.Expr, element: Format) -> V.Expr:
     return _with_sign(_nearest_magnitude(_saturated_magnitude(product, element), element)[0], product)
 
 
+def smallest_normal(multiplier: V.Expr, element: Format) -> V.Expr:
+    """Return what `round_bfloats` takes for a power of two, from its bits. It is in the low half."""
+    return V.splat((254 + element.emin) << 7) - (multiplier >> 16)
+
+
+@T.macro
+def round_bfloats(x: V.Expr, smallest: V.Expr, element: Format) -> V.Expr:
+    """Return the bf16 bits that `x` has after a cast and its inverse, under a power of two at which nothing saturates.
+
+    `smallest` is the format's smallest normal value under that scale. The rounding is that of `_nearest_magnitude`,
+    with the large number in the middle of its binade, so that a negative value can be added too.
+    """
+    binade = V.maximum(x & V.halves(EXPONENT >> 16), smallest)
+    large = V.keep(V.from_bits(V.as_high_halves(binade + V.halves((23 - element.mantissa) << 7 | 0x40))))
+    rounded = V.keep(V.from_bits(V.as_high_halves(x)) + large) - large
+    return V.high_halves(V.bits(rounded)) | (x & V.halves(0x8000))
+
+
 def bfloat_offset(multiplier: V.Expr, element: Format) -> V.Expr:
     """Return what `encode_bfloats` takes for a power of two, from its bits. It is in the low half."""
     return (multiplier >> 16) - ((254 - element.bias) << 7)

@@ -54,18 +54,24 @@ def addend(element: Format, rounding: Rounding) -> int:
 
 
 def encode(
-    x: Pair, offsets: Pair, element: Format, rounding: Rounding, may_be_nan: bool, table: V.Buffer
+    x: Pair, offsets: Pair, element: Format, rounding: Rounding, may_be_nan: bool, table: V.Buffer, may_tie: bool = True
 ) -> tuple[V.Expr, V.Expr]:
-    """Return what `elements.encode_bfloats` gives, and whether any lane may be wrong."""
+    """Return what `elements.encode_bfloats` gives, and whether any lane may be wrong.
+
+    Without `may_tie`, the caller knows that no value lies halfway between two normal codes.
+    """
+    is_to_even = rounding == "rint" and may_tie
     signs = V.pack(*x)
     if element == E2M1:
-        steps = _steps(x, offsets, 5, 6, rounding)
+        steps = _steps(x, offsets, 5, 6, is_to_even)
         index = V.minimum(steps, V.octets(15))
-        magnitudes = V.lookup(table[0], index) + V.if_less(index, V.octets(_E2M1_TIES[0]), V.octets(0), V.octets(1))
+        magnitudes = V.lookup(table[0], index) - V.if_less(
+            V.octets(_E2M1_TIES[0] - 1), index, V.octets(-1), V.octets(0)
+        )
         codes, doubts = magnitudes | V.if_less(signs, V.octets(0), V.octets(8), V.octets(0)), []
     else:
         dropped, normal = 7 - element.mantissa, 1 << element.mantissa
-        steps = _steps(x, offsets, dropped, dropped, rounding)
+        steps = _steps(x, offsets, dropped, dropped, is_to_even)
         largest = (V.float_bits(element.largest) >> 16 + dropped) - (127 - element.bias) * normal
         codes = V.minimum(V.maximum(steps, V.octets(0)), V.octets(largest)) | (signs & V.octets(0x80))
         # Negative where a code is subnormal: below the normal ones, but not so far that it is zero.
@@ -75,10 +81,10 @@ def encode(
     return codes, bool(doubts) and V.has_negative(doubts[0] | doubts[-1])
 
 
-def _steps(x: Pair, offsets: Pair, dropped: int, parity: int, rounding: Rounding) -> V.Expr:
-    """Return the rebiased magnitudes without their last bits. For `"rint"`, bit `parity` is first added to them."""
+def _steps(x: Pair, offsets: Pair, dropped: int, parity: int, is_to_even: bool) -> V.Expr:
+    """Return the rebiased magnitudes without their last bits. For ties to even, bit `parity` is first added to them."""
     sums = [(bits & V.halves(0x7FFF)) + offset for bits, offset in zip(x, offsets, strict=True)]
-    if rounding == "rint":
+    if is_to_even:
         sums = [each + ((bits >> V.halves(parity)) & V.halves(1)) for each, bits in zip(sums, x, strict=True)]
     return V.keep(V.pack(*(each >> V.halves(dropped) for each in sums)))
 
@@ -96,12 +102,19 @@ def decoding_offset(scale: V.Expr, element: Format) -> V.Expr:
     return (scale >> 16) - ((element.bias if element.bits == 8 else 127) << 7)
 
 
+def rounded_offset(scale: V.Expr, significand: float) -> V.Expr:
+    """Return the offset that takes the e2m1 values with this significand to their products with a scale, in bf16."""
+    product = V.keep(V.bits(V.from_bits(scale) * V.splat(significand)))
+    return ((product + 0x7FFF + (product >> 16 & 1)) >> 16) - (V.float_bits(significand) >> 16)
+
+
 def decode(
-    at: Callable[[int], V.Expr], offsets: Pair, element: Format, tables: Sequence[V.Buffer]
+    at: Callable[[int], V.Expr], offsets: Pair, element: Format, tables: Sequence[V.Buffer], odd_offsets: Pair = ()
 ) -> tuple[Pair, V.Expr]:
     """Return the bf16 bits of codes times powers of two, and whether any lane may be wrong.
 
-    `at(k)` is the byte with the pair's `k`th code. The powers must be from 2^-95 to 2^95.
+    `at(k)` is the byte with the pair's `k`th code. The powers must be from 2^-95 to 2^95. With
+    `odd_offsets`, for the e2m1 values that are 1.5 times a power of two, both are from `rounded_offset`.
     """
     lanes = V.lanes()
     if element.bits == 4:
@@ -113,8 +126,9 @@ def decode(
         size = V.keep(V.load_unordered(at(0)) & V.octets(0x7F))
         subnormal = (V.octets(0) - size) & (size - V.octets(1 << element.mantissa))
         is_doubtful = V.has_negative(subnormal | (size + V.octets(1 if element == E4M3 else 4)))
-    zero = V.halves(0)
+    zero, values = V.halves(0), list(map(V.keep, values))
+    if odd_offsets:
+        offsets = [V.if_equal(values[k] & V.halves(0x40), zero, offsets[k], odd_offsets[k]) for k in (0, 1)]
     return [
-        value + V.if_equal(value + value, zero, zero, offset)
-        for value, offset in zip(map(V.keep, values), offsets, strict=True)
+        value + V.if_equal(value + value, zero, zero, offset) for value, offset in zip(values, offsets, strict=True)
     ], is_doubtful

@@ -59,7 +59,7 @@ def _decode(cast: Cast, source: decoding.Reader, tile: Tile, consume: Consume) -
     """Under scales that are powers of two the values fit bf16, whose encoder is the faster. Otherwise start again."""
     is_done = False
     if cast.may_stay_narrow(torch.bfloat16):
-        narrow = Values(torch.bfloat16, alloc_tile(tile, torch.bfloat16), [source.at])
+        narrow = Values(torch.bfloat16, alloc_tile(tile, torch.bfloat16), [source.at], source.encoding.format.mantissa)
         is_done = _decode_tile(source, narrow, tile)
         if is_done:
             consume(narrow)
@@ -71,12 +71,12 @@ def _decode(cast: Cast, source: decoding.Reader, tile: Tile, consume: Consume) -
 
 @T.macro
 def _decode_tile(source: decoding.Reader, held: Values, tile: Tile) -> V.Expr:
-    """Fill `held`, and tell whether that was exact."""
+    """Fill `held`, and tell whether the values have no more bits than it says."""
     lost = T.alloc_local((1,), V.INTS)
     lost[0] = V.splat(0)
     corners = tile.top, tile.top + tile.rows, tile.left, tile.left + tile.columns
     decoding.decode(source, *corners, partial(_hold, held, lost), held.dtype == torch.bfloat16)
-    return V.keep(T.cast(V.has_bits(lost[0], 0xFFFF), "int32")) == 0
+    return V.keep(T.cast(V.has_bits(lost[0], (1 << 23 - held.mantissa) - 1), "int32")) == 0
 
 
 @T.macro

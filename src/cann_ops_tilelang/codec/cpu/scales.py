@@ -78,12 +78,13 @@ def oddness(multiplier: V.Expr) -> V.Expr:
 
 
 @T.macro
-def are_moderate(values: V.Buffer, count: V.Expr) -> V.Expr:
+def are_moderate(values: V.Buffer, count: V.Expr, any_significand: bool = False) -> V.Expr:
     """Tell whether `oddness` is zero for the first `count` values. The buffer holds whole vectors."""
     odd = T.alloc_local((1,), V.INTS)
     odd[0] = V.splat(0)
     for vector in T.serial(V.keep(V.ceil_div(count, V.lanes()))):
-        own = oddness(V.load(values[vector * V.lanes()], V.lanes()))
+        bits = V.load(values[vector * V.lanes()], V.lanes())
+        own = oddness(bits & -(1 << 23) if any_significand else bits)
         odd[0] = odd[0] | V.if_less(V.lane_indices(), count - vector * V.lanes(), own, 0)
     return V.keep(T.cast(V.has_bits(odd[0]), "int32")) == 0
 

@@ -42,6 +42,8 @@ class Values:
     at: Element
     inputs: Sequence[Element] = ()
     """What they were made from, for any row and column. The cast prefetches the next tile's part of each."""
+    mantissa: int = 23
+    """No value has more bits after its leading one."""
 
 
 @dataclass(frozen=True)

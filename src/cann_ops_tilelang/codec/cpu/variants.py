@@ -59,3 +59,7 @@ class Cast(NamedTuple):
         """Tell whether codes can come straight from the bits of such values, in tiles whose scales are moderate."""
         is_bfloat = dtype == torch.bfloat16 and self.writes == "codes"
         return is_bfloat and self.scaling not in ("exact", *E4M3_SCALINGS) and self.rounding in ("rint", "round")
+
+    def may_round_narrow(self, dtype: torch.dtype) -> bool:
+        """Tell whether such values can be rounded without being scaled, in those tiles."""
+        return dtype == torch.bfloat16 and self.writes == "values" and self.scaling == "ceil"

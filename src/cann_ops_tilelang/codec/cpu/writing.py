@@ -41,12 +41,13 @@ class _Line:
 
 @T.macro
 def narrow(cast: Cast, operands: Operands, multipliers: V.Buffer, blocks: V.Expr) -> V.Expr:
-    """If all of a tile's multipliers suit `encode_bfloats`, replace them by its offsets, and say so."""
+    """If all of a tile's multipliers suit the steps on bf16 bits, replace them by what those take, and say so."""
     is_narrow = False
-    if cast.may_stay_narrow(operands.values.dtype):
+    if cast.may_stay_narrow(operands.values.dtype) or cast.may_round_narrow(operands.values.dtype):
         is_narrow = scales.are_moderate(multipliers, blocks)
         for vector in T.serial(T.if_then_else(is_narrow, V.ceil_div(blocks, V.lanes()), 0)):
-            offset = _offset(cast, V.load(multipliers[vector * V.lanes()], V.lanes()))
+            power, element = V.load(multipliers[vector * V.lanes()], V.lanes()), cast.target.format
+            offset = elements.smallest_normal(power, element) if cast.writes == "values" else _offset(cast, power)
             V.store(multipliers[vector * V.lanes()], offset, V.lanes())
     return is_narrow
 
@@ -61,7 +62,10 @@ def write_elements(
     for i in T.serial(down):
         for row in tiles.rows_of(tile, i):
             line = _Line(cast, operands, tile, factors, table, i, row)
-            if cast.writes == "values":
+            if cast.writes == "values" and is_narrow:
+                for start, length in V.spans(tile.columns, 2 * V.lanes()):
+                    _round_narrow(line, start, length)
+            elif cast.writes == "values":
                 for offset, count in V.vectors(tile.columns):
                     _round_trip(line, offset, count)
             elif is_narrow:
@@ -79,6 +83,18 @@ def _round_trip(line: _Line, offset: V.Expr, count: V.Expr) -> None:
     product = V.load(operands.values.at(row, column), count) * V.from_bits(line.factors.multiplier(line.i, offset))
     value = elements.round_to_format(product, line.cast.target.format) * V.from_bits(line.factors.scale(line.i, offset))
     V.store_mostly_exact(operands.values.at(row, column), value, count)
+
+
+@T.macro
+def _round_narrow(line: _Line, start: V.Expr, length: V.Expr) -> None:
+    tiles.prefetch(line.operands, line.tile, line.row, line.tile.left + start, 2 * V.lanes())
+    for offset, count in V.vectors(length):
+        at = line.row, line.tile.left + start + offset
+        x, smallest = (
+            V.keep(V.load_bits(line.operands.values.at(*at), count)),
+            line.factors.offset(line.i, start + offset),
+        )
+        V.store(line.operands.values.at(*at), elements.round_bfloats(x, smallest, line.cast.target.format), count)
 
 
 def _bfloats(line: _Line, is_narrow: bool, offset: V.Expr, count: V.Expr) -> V.Expr:
@@ -123,7 +139,8 @@ def _encode_pair(line: _Line, is_narrow: bool, offset: V.Expr) -> V.Expr:
     tiles.prefetch(operands, line.tile, line.row, column, 2 * lanes)
     x = _bfloats(line, is_narrow, offset, lanes), _bfloats(line, is_narrow, offset + lanes, lanes)
     powers = line.factors.offsets(line.i, offset) if is_narrow else [_unit(cast)] * 2
-    codes, is_doubtful = pairs.encode(x, powers, *_how(cast, is_narrow), line.table)
+    may_tie = not is_narrow or operands.values.mantissa > cast.target.format.mantissa or cast.target.format.bits < 8
+    codes, is_doubtful = pairs.encode(x, powers, *_how(cast, is_narrow), line.table, may_tie)
     if not is_doubtful:
         matrix.store_codes(
             operands.data, cast.target.format, line.row, column, codes, 2 * lanes, operands.bypasses_cache

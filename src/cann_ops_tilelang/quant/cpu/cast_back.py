@@ -53,7 +53,7 @@ def dequantize(encoding: Encoding, dtype: torch.dtype) -> V.PrimFunc:
     ) -> None:
         tensor_scale = scales.tensor_scale_parameter(encoding)
         with T.Kernel(1):
-            source = decoding.reader(encoding, data, sf, block_rows, period, tensor_scale)
+            source = decoding.reader(encoding, data, sf, block_rows, period, tensor_scale, dtype == torch.bfloat16)
             top, bottom = V.keep(task * task_rows), V.keep(T.min((task + 1) * task_rows, rows))
             decoding.decode(source, top, bottom, 0, columns, partial(_write, source, result, bypasses_cache), True)
 
