@@ -46,11 +46,20 @@ extern "C" __attribute__((visibility("default"))) void launch(const tl::Request*
 """
 
 
+@tilelang.tvm.instrument.pass_instrument
+class _WithoutNegativeIndices:
+    """No kernel counts an index from the end. Looking for those takes nine tenths of a long kernel's lowering."""
+
+    def should_run(self, module: Any, info: Any) -> bool:
+        return info.name != "tl.LegalizeNegativeIndex"
+
+
 def lower(definition: Definition, lanes: int) -> tuple[str, Signature]:
     """Return the source of a kernel, whose first parameter is the index of its task, and how to call it."""
     with dialect.tracing(lanes):
         function = definition.trace()
-    with tilelang.tvm.transform.PassContext(config=_PASSES), tilelang.tvm.target.Target("c"):
+    context = tilelang.tvm.transform.PassContext(config=_PASSES, instruments=[_WithoutNegativeIndices()])
+    with context, tilelang.tvm.target.Target("c"):
         lowered = tilelang.lower(function, target="c", target_host="c")
     (kernel,) = lowered.device_mod.functions.values()
 
