@@ -11,7 +11,7 @@ import torch
 from cann_ops_tilelang.backends.cpu import dialect as V
 from cann_ops_tilelang.backends.cpu.language import T
 from cann_ops_tilelang.backends.cpu.replay import CACHE_LINE
-from cann_ops_tilelang.codec.cpu import casting, launching
+from cann_ops_tilelang.codec.cpu import casting, launching, matrix
 from cann_ops_tilelang.codec.cpu.tiles import Element, Tile, Values
 from cann_ops_tilelang.codec.cpu.variants import TILE_BLOCKS, TILE_ELEMENTS, WHOLE_ROW, Cast
 from cann_ops_tilelang.codec.fusion import Fusion
@@ -52,9 +52,39 @@ def piece(cast: Cast | None) -> int:
     return max(min(_PIECE, TILE_BLOCKS * cast.target.width) // unit, 1) * unit
 
 
-def alloc_pieces(cast: Cast | None, dtype: torch.dtype, *count: int) -> V.Buffer:
-    """Allocate room for a piece, or for that many, if there is a cast."""
-    return None if cast is None else T.alloc_local((*count, piece(cast)), V.storage(dtype))
+@dataclasses.dataclass(frozen=True)
+class Pieces:
+    """Room for the values of some pieces."""
+
+    buffer: V.Buffer
+    dtype: torch.dtype
+
+    def at(self, which: V.Expr, column: V.Expr) -> V.Expr:
+        return self.buffer[which, V.div(column, V.lanes()) if self.buffer.dtype == V.FLOATS else column]
+
+    def get(self, which: V.Expr, column: V.Expr, count: V.Expr) -> V.Expr:
+        return matrix.load(self.at(which, column), count)
+
+    def put(self, which: V.Expr, column: V.Expr, values: V.Expr) -> None:
+        """Hold a whole vector. It has zeros past the row's end, unless that is also a group's."""
+        _put(self.at(which, column), values)
+
+
+@T.macro
+def _put(first: T.Ref, values: V.Expr) -> None:
+    if first.dtype == V.FLOATS:
+        first = values
+    else:
+        V.store(first, values, V.lanes())
+
+
+def alloc_pieces(cast: Cast | None, dtype: torch.dtype, count: int = 1) -> Any:
+    """Allocate `Pieces`, if there is a cast. In the order of a vector's lanes, fp32 is spared three shuffles."""
+    if cast is None:
+        return None
+    if dtype == torch.float32 and cast.target.width % V.lanes() == 0:
+        return Pieces(T.alloc_local((count, piece(cast) // V.lanes()), V.FLOATS), dtype)
+    return Pieces(T.alloc_local((count, piece(cast)), V.storage(dtype)), dtype)
 
 
 def quantize(
@@ -62,14 +92,14 @@ def quantize(
     row: V.Expr,
     left: V.Expr,
     columns: V.Expr,
-    dtype: torch.dtype,
-    held: Callable[[V.Expr], V.Expr],
+    held: Pieces,
+    which: V.Expr = 0,
     upcoming: Sequence[Element] = (),
 ) -> None:
-    """Cast a piece, which starts with a group. `held` gives its elements, and `upcoming` are prefetched a row below."""
+    """Cast a piece, which starts with a group. `upcoming` are prefetched a row below it."""
     one, zero, is_rightmost = T.int64(1), T.int64(0), left + columns == target.columns
     tile = Tile(row, one, left, columns, one, row, row + 1 == target.period, is_rightmost, one, zero)
     is_aligned = V.mod(left, V.RUN) + V.mod(target.data.strides[0], CACHE_LINE) == 0
     bypasses_cache = V.keep(T.if_then_else(is_aligned, target.bypasses_cache, zero))
-    values = Values(dtype, lambda _, column: held(column - left), upcoming)
+    values = Values(held.dtype, lambda _, column: held.at(which, column - left), upcoming)
     casting.quantize(dataclasses.replace(target, bypasses_cache=bypasses_cache), tile, values)

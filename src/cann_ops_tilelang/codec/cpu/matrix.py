@@ -24,11 +24,16 @@ def zero_magnitudes(dtype: torch.dtype) -> V.Expr:
     return V.halves(0) if dtype == torch.bfloat16 else V.splat(0)
 
 
+def load(first: V.Expr, count: V.Expr) -> V.Expr:
+    """Return `count` values in fp32. A producer may hold whole vectors, with zeros past the row's end."""
+    return first if first.dtype == V.FLOATS else V.load(first, count)
+
+
 def load_magnitudes(first: V.Expr, count: V.Expr) -> V.Expr:
     """Return integers that order like the magnitudes of `count` values, with NaN above infinity."""
     if first.dtype == V.storage(torch.bfloat16):
         return V.load_bits(first, count) & V.halves(0x7FFF)
-    return V.magnitude_bits(V.load(first, count))
+    return V.magnitude_bits(load(first, count))
 
 
 def fp32_bits(magnitudes: V.Expr) -> V.Expr:

@@ -102,7 +102,7 @@ def _bfloats(line: _Line, is_narrow: bool, offset: V.Expr, count: V.Expr) -> V.E
     cast, operands, column = line.cast, line.operands, line.tile.left + offset
     if is_narrow:
         return V.keep(V.load_bits(operands.values.at(line.row, column), count))
-    x, multiplier = V.load(operands.values.at(line.row, column), count), line.factors.multiplier(line.i, offset)
+    x, multiplier = matrix.load(operands.values.at(line.row, column), count), line.factors.multiplier(line.i, offset)
     uniform = None
     if cast.rounding == "stochastic":
         keys = stochastic.keys(line.row * operands.columns + column)

@@ -1,7 +1,11 @@
-"""SwiGLU's kernels. A task is one row, and prefetches the next."""
+"""SwiGLU's kernels. A task is one row, and prefetches the next.
+
+The exponential is a long chain of instructions, so two vectors go through it side by side. Their values lie in local
+arrays, since TileLang's analysis would copy a plain variable's formula into each use, and take half a minute.
+"""
 
 import math
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,6 +26,7 @@ _EXP2 = 0.0013264727, 0.009671513, 0.055507336, 0.24022242, 0.693147, 1.0
 _ROUNDER = 1.5 * 2.0**23 + 127  # adding it leaves the exponent field of the nearest power of two in the low bits
 _LOWEST_GATE, _HIGHEST_GATE = -89.0, 87.0  # that field is then from 1 to 255, which is infinity
 _RELAXED = 0
+_PAIR = 0, 1
 
 
 def forward(
@@ -81,18 +86,33 @@ def _is_real(t: V.Expr, ends: V.Buffer, experts: V.Expr, alignment: V.Expr) -> V
     return V.keep(T.if_then_else(bounds[0] < experts, T.cast(t < ends[bounds[0]], "int64"), experts == 0)) != 0
 
 
+def _pair(count: V.Expr) -> list[tuple[V.Expr, V.Expr]]:
+    """Return the offset and count of each vector of a pair. A count may exceed a vector, or be below one."""
+    return [(k * V.lanes(), count - k * V.lanes()) for k in _PAIR]
+
+
 @T.macro
-def _clamped(gate: V.Expr, value: V.Expr, clamp_value: V.Expr) -> tuple[V.Expr, V.Expr, V.Expr]:
-    """Return both within the clamp, and `1 + exp(-gate)`. In this order the operands pass a NaN on."""
-    # TileLang's analysis copies a plain variable's formula into each use, and would take half a minute over these.
-    kept = T.alloc_local((3,), V.FLOATS)
-    kept[0] = V.minimum(clamp_value, gate)
-    exponent = V.maximum(V.minimum(kept[0], _HIGHEST_GATE), _LOWEST_GATE)
-    shifted = V.fma(exponent, -math.log2(math.e), _ROUNDER)
-    kept[1] = V.fma(exponent, -math.log2(math.e), V.splat(_ROUNDER) - shifted)
-    power = reduce(lambda higher, coefficient: V.fma(higher, kept[1], coefficient), _EXP2)
-    kept[2] = V.fma(power, V.from_bits(V.bits(shifted) << 23), 1.0)
-    return kept[0], V.maximum(-clamp_value, V.minimum(clamp_value, value)), kept[2]
+def _divisors(raw_gates: list[V.Expr], clamp_value: V.Expr) -> tuple[V.Buffer, V.Buffer]:
+    """Return a pair of gates within the clamp, and `1 + exp(-gate)`. In this order the operands pass a NaN on."""
+    gates, shifted, fractions, powers = [T.alloc_local((2,), V.FLOATS) for _ in range(4)]
+    for k in _PAIR:
+        gates[k] = V.minimum(clamp_value, raw_gates[k])
+        fractions[k] = V.maximum(V.minimum(gates[k], _HIGHEST_GATE), _LOWEST_GATE)
+    for k in _PAIR:
+        shifted[k] = V.fma(fractions[k], -math.log2(math.e), _ROUNDER)
+    for k in _PAIR:
+        fractions[k] = V.fma(fractions[k], -math.log2(math.e), V.splat(_ROUNDER) - shifted[k])
+        powers[k] = V.splat(_EXP2[0])
+    for coefficient in _EXP2[1:]:
+        for k in _PAIR:
+            powers[k] = V.fma(powers[k], fractions[k], coefficient)
+    for k in _PAIR:
+        powers[k] = V.fma(powers[k], V.from_bits(V.bits(shifted[k]) << 23), 1.0)
+    return gates, powers
+
+
+def _clamped(value: V.Expr, clamp_value: V.Expr) -> V.Expr:
+    return V.maximum(-clamp_value, V.minimum(clamp_value, value))
 
 
 @T.macro
@@ -138,38 +158,36 @@ def swiglu_forward(dtype: torch.dtype, result: torch.dtype, cast: Cast | None) -
             is_real = _is_real(t, ends, experts, alignment)
             weight = V.keep(T.if_then_else(is_weighted != 0, topk_weights[t] * routed_scaling_factor, 1.0))
             for left, columns in V.pieces(hidden, fusing.piece(cast)):
-                results, first = (y, V.keep(t * hidden + left)) if cast is None else (held, 0)
-                if is_real:
-                    for offset, count in V.vectors(columns):
-                        d = left + offset
-                        V.prefetch(x[t + 1, d])
+                first = V.keep(t * hidden + left)
+                for offset, count in V.spans(V.keep(T.if_then_else(is_real, columns, 0)), 2 * V.lanes()):
+                    d, pair = V.keep(left + offset), _pair(count)
+                    for half in (0, 1) if cast is None else (0,):
+                        V.prefetch(x[t + 1, half * hidden + d], 2 * V.lanes())
+                    gates, divisors = _divisors([V.load(x[t, d + k], n) for k, n in pair], clamp_value)
+                    for k in _PAIR:
+                        gates[k] = gates[k] / divisors[k]
+                    for k, (step, n) in enumerate(pair):
+                        product = gates[k] * _clamped(V.load(x[t, hidden + d + step], n), clamp_value) * V.splat(weight)
                         if cast is None:
-                            V.prefetch(x[t + 1, hidden + d])
-                        gate, value, divisor = _clamped(
-                            V.load(x[t, d], count), V.load(x[t, hidden + d], count), clamp_value
-                        )
-                        product = gate / divisor * value * V.splat(weight)
-                        V.store(results[first + offset], product, count, streams if cast is None else 0)
-                    if is_counted != 0:
-                        _count(counts, x, t, left, columns, hidden, clamp_value)
-                else:
+                            V.store(y[first + offset + step], product, n, streams)
+                        else:
+                            held.put(0, offset + step, product)
+                if not is_real:
                     for offset, count in V.vectors(columns):
-                        V.store(results[first + offset], V.splat(0.0), count, streams if cast is None else 0)
+                        if cast is None:
+                            V.store(y[first + offset], V.splat(0.0), count, streams)
+                        else:
+                            held.put(0, offset, V.splat(0.0))
+                elif is_counted != 0:
+                    _count(counts, x, t, left, columns, hidden, clamp_value)
                 if cast is not None:
-                    upcoming = [lambda row, d: x[row, hidden + d]]
-                    fusing.quantize(target, t, left, columns, torch.float32, lambda d: held[d], upcoming)
+                    fusing.quantize(target, t, left, columns, held, 0, [lambda row, d: x[row, hidden + d]])
 
     return swiglu_forward
 
 
-def _held_at(held: V.Buffer, half: V.Expr, d: V.Expr) -> V.Expr:
-    return held[half, d]
-
-
-@T.macro
-def _hold(held: V.Buffer, half: V.Expr, left: V.Expr, _: V.Expr, d: V.Expr, values: V.Expr, count: V.Expr) -> None:
-    wide = V.from_bits(V.as_high_halves(values)) if values.dtype == V.HALVES else values
-    V.store(held[half, d - left], wide, count)
+def _hold(held: fusing.Pieces, half: V.Expr, left: V.Expr, _row: V.Expr, d: V.Expr, values: V.Expr, _: V.Expr) -> None:
+    held.put(half, d - left, V.from_bits(V.as_high_halves(values)) if values.dtype == V.HALVES else values)
 
 
 @cpu.kernel
@@ -203,60 +221,57 @@ def swiglu_backward(
         with T.Kernel(1):
             held = fusing.alloc_pieces(cast, torch.float32, 2)
             source = decoding.reader(kind, x, x_sf, 1, x.shape[0]) if isinstance(kind, Encoding) else None
-            staged = T.alloc_local((3, V.RUN), element)
-            found, total = T.alloc_local((2,), V.FLOATS), T.alloc_local((1,), V.FLOATS)
+            raw, found = [T.alloc_local((2, 2), V.FLOATS) for _ in _PAIR]
+            sigmoid, through, by_value, total = [T.alloc_local((1,), V.FLOATS) for _ in range(4)]
             is_real = _is_real(t, ends, experts, alignment)
             weight = V.keep(T.if_then_else(is_weighted != 0, topk_weights[t] * routed_scaling_factor, 1.0))
             total[0] = V.splat(0.0)
             for left, columns in V.pieces(hidden, fusing.piece(cast)):
                 if source is not None:
-                    for half in T.serial(2):
+                    for half in T.serial(T.if_then_else(is_real, 2, 0)):
                         first = V.keep(half * hidden + left)
-                        if is_real:
-                            decoding.decode(
-                                source, t, t + 1, first, first + columns, partial(_hold, held, half, first), True
-                            )
-                        else:
-                            for offset, count in V.vectors(columns):
-                                V.store(held[half, offset], V.splat(0.0), count)
-                if not is_real:
-                    for offset, count in V.vectors(3 * V.RUN):
-                        V.store(staged[0, offset], V.splat(0.0), count)
-                for start, run in V.pieces(columns, V.RUN):
-                    column = V.keep(left + start)
-                    for offset, count in V.vectors(V.keep(T.if_then_else(is_real, run, 0))):
-                        place, d = V.keep(start + offset), V.keep(column + offset)
-                        V.prefetch(act_x_grad[t + 1, d])
-                        V.prefetch(x[t + 1, d])
-                        V.prefetch(x[t + 1, hidden + d])
-                        raw_gate = V.load(x[t, d] if cast is None else held[0, place], count)
-                        raw_value = V.load(x[t, hidden + d] if cast is None else held[1, place], count)
-                        grad = V.load(act_x_grad[t, d], count)
-                        gate, value, divisor = _clamped(raw_gate, raw_value, clamp_value)
-                        found[0] = V.splat(1.0) / divisor
-                        found[1] = grad * V.splat(weight) * found[0]
-                        to_gate = found[1] * value * V.fma(gate, V.splat(1.0) - found[0], 1.0)
-                        found[0] = V.if_less(clamp_value, raw_gate, 0.0, to_gate)
-                        found[1] = V.if_less(
-                            clamp_value, V.from_bits(V.magnitude_bits(raw_value)), 0.0, found[1] * gate
+                        decoding.decode(
+                            source, t, t + 1, first, first + columns, partial(_hold, held, half, first), True
                         )
-                        for half in (0, 1):
-                            V.store(staged[half, offset], found[half], V.lanes())
+                for offset, count in V.spans(V.keep(T.if_then_else(is_real, columns, 0)), 2 * V.lanes()):
+                    d, pair = V.keep(left + offset), _pair(count)
+                    V.prefetch(act_x_grad[t + 1, d], 2 * V.lanes())
+                    for half in (0, 1):
+                        V.prefetch(x[t + 1, half * hidden + d], 2 * V.lanes())
+                        for k, (step, n) in enumerate(pair):
+                            if cast is None:
+                                raw[half, k] = V.load(x[t, half * hidden + d + step], n)
+                            else:
+                                raw[half, k] = V.if_less(0, T.min(n, 1), held.get(half, offset + step, n), 0.0)
+                    gates, divisors = _divisors([raw[0, k] for k in _PAIR], clamp_value)
+                    for k, (step, n) in enumerate(pair):
+                        sigmoid[0] = V.splat(1.0) / divisors[k]
+                        through[0] = V.load(act_x_grad[t, d + step], n) * sigmoid[0]
+                        by_value[0] = through[0] * _clamped(raw[1, k], clamp_value)
+                        total[0] = V.fma(by_value[0], gates[k], total[0])
+                        slope = V.fma(gates[k], V.splat(1.0) - sigmoid[0], 1.0) * V.splat(weight)
+                        found[0, k] = V.if_less(clamp_value, raw[0, k], 0.0, by_value[0] * slope)
+                        size = V.from_bits(V.magnitude_bits(raw[1, k]))
+                        found[1, k] = V.if_less(clamp_value, size, 0.0, through[0] * V.splat(weight) * gates[k])
+                    for half in (0, 1):  # a pair fills a cache line, which streaming needs
+                        for k, (step, n) in enumerate(pair):
+                            V.store(x_grad[t, half, d + step], found[half, k], n, streams)
                             if cast is not None:
-                                V.store(held[half, place], found[half], V.lanes())
-                        if is_weighted != 0 or do_recompute != 0:
-                            activation = gate / divisor * value
-                            total[0] = V.fma(grad, activation, total[0])
-                            if do_recompute != 0:
-                                V.store(staged[2, offset], activation * V.splat(weight), V.lanes())
-                    V.copy_run(x_grad[t, 0, column], staged[0, 0], run, streams)
-                    V.copy_run(x_grad[t, 1, column], staged[1, 0], run, streams)
+                                held.put(half, offset + step, found[half, k])
                     if do_recompute != 0:
-                        V.copy_run(act_out[t, column], staged[2, 0], run, streams)
+                        for k, (step, n) in enumerate(pair):
+                            y = gates[k] / divisors[k] * _clamped(raw[1, k], clamp_value) * V.splat(weight)
+                            V.store(act_out[t, d + step], y, n, streams)
+                for offset, count in V.vectors(V.keep(T.if_then_else(is_real, 0, columns))):
+                    for half in (0, 1):
+                        V.store(x_grad[t, half, left + offset], V.splat(0.0), count)
+                        if cast is not None:
+                            held.put(half, offset, V.splat(0.0))
+                    if do_recompute != 0:
+                        V.store(act_out[t, left + offset], V.splat(0.0), count)
                 if cast is not None:
                     for half in T.serial(2):
-                        first = V.keep(half * hidden + left)
-                        fusing.quantize(target, t, first, columns, torch.float32, partial(_held_at, held, half))
+                        fusing.quantize(target, t, V.keep(half * hidden + left), columns, held, half)
             if is_weighted != 0:
                 weight_grad[t] = T.if_then_else(is_real, V.total(total[0]) * routed_scaling_factor, 0.0)
 
