@@ -23,6 +23,11 @@ each_operator = pytest.mark.parametrize(
 )
 
 
+# For each column, at four tokens: three more reads of the weights. The norm's backward has two blocks, so it reads them
+# once more, and writes two partial sums in fp32 in place of a gradient in bf16.
+NORMS = "norm_forward", "norm_forward_and_per_token_cast", "norm_fn", "layer_norm_fn"
+WEIGHT_BYTES = {"engram_gate_fwd": 3 * 16, **dict.fromkeys(NORMS, 3 * 2), "norm_backward": 2 + 2 * 4 - 2}
+
 H100 = SimpleNamespace(multi_processor_count=132, shared_memory_per_multiprocessor=228 << 10, major=9, minor=0)
 
 
@@ -36,12 +41,12 @@ def first_benchmark(operator, tokens):
 
 @pytest.mark.parametrize(("case", "device"), [for_case(case, "cuda-sim", 1) for case in STREAMING], indirect=["device"])
 def test_streaming_operators_move_their_bytes_once_and_16_at_a_time(case, device, monkeypatch):
-    """Beside the activations, each token's block reads the gate's weights, which stay in the caches."""
+    """Beside the activations, each token's block reads the weights, which stay in the caches."""
     monkeypatch.setattr("cann_ops_tilelang.config._settings.ai_cores", 1)
     case = benchmark.with_tokens(case, 128 if "shape" in case.parameters else 4)
     counts = benchmark.count_case(case, "cuda")
     moved = counts["global_read_bytes"] + counts["global_written_bytes"]
-    weights = 3 * 16 * case.parameters["hidden"] if case.operator.name == "engram_gate_fwd" else 0
+    weights = WEIGHT_BYTES.get(case.operator.name, 0) * case.parameters.get("hidden", 0)
     assert counts["bytes"] <= moved - weights <= 1.02 * counts["bytes"]
     assert moved / counts["global_accesses"] > 8
 

@@ -2,7 +2,20 @@
 
 # The rest is written by scripts/generate_exports.py.
 
-from cann_ops_tilelang import attention, checkpoint, config, engram, linear, mhc, moe, nn, quant, tensor, transform
+from cann_ops_tilelang import (
+    attention,
+    checkpoint,
+    config,
+    engram,
+    linear,
+    mhc,
+    moe,
+    nn,
+    normalization,
+    quant,
+    tensor,
+    transform,
+)
 from cann_ops_tilelang.attention import apply_rotary, rotary_embedding
 from cann_ops_tilelang.backends.cpu.memory import release_memory
 from cann_ops_tilelang.backends.simulation import simulate
@@ -43,6 +56,13 @@ from cann_ops_tilelang.mhc import (
     mhc_sinkhorn_forward,
 )
 from cann_ops_tilelang.moe import expand_to_fused, expand_to_fused_with_sf, get_fused_mapping, reduce_fused
+from cann_ops_tilelang.normalization import (
+    layer_norm_fn,
+    norm_backward,
+    norm_fn,
+    norm_forward,
+    norm_forward_and_per_token_cast,
+)
 from cann_ops_tilelang.quant import (
     QuantTensor,
     batched_transpose_weight_sf,
@@ -99,6 +119,7 @@ __all__ = [
     "grouped_linear",
     "grouped_linear_backward",
     "grouped_linear_weight_backward",
+    "layer_norm_fn",
     "linear",
     "mhc",
     "mhc_fn_normw_merge_backward",
@@ -121,6 +142,11 @@ __all__ = [
     "mhc_sinkhorn_forward",
     "moe",
     "nn",
+    "norm_backward",
+    "norm_fn",
+    "norm_forward",
+    "norm_forward_and_per_token_cast",
+    "normalization",
     "nvfp4_cast",
     "nvfp4_cast_back",
     "nvfp4_importance",

@@ -17,7 +17,7 @@ def twin_of(operator: Operator) -> Callable[..., Any] | None:
         return None
     package, _, name = operator.tile_kernels.rpartition(".")
     function = getattr(importlib.import_module(f"{_PACKAGE}.{package or operator.family}"), name)
-    if operator.family == "quant":  # its casts have our keywords, and others between them
+    if operator.family in ("quant", "normalization"):  # these have our keywords, and others between them
         return function
     ours = inspect.signature(operator.function)
     return lambda **arguments: function(*ours.bind(**arguments).args)

@@ -4,6 +4,7 @@ from cann_ops_tilelang.nn import functional, reference
 from cann_ops_tilelang.nn.activation import SwiGLU
 from cann_ops_tilelang.nn.engram import EngramGate, NgramEmbedding
 from cann_ops_tilelang.nn.functional import (
+    add_rms_norm,
     engram_gate,
     fake_quantize,
     mhc_apply_mix,
@@ -14,11 +15,13 @@ from cann_ops_tilelang.nn.functional import (
     mhc_pre,
     moe_combine,
     moe_dispatch,
+    rms_norm,
     rope,
     sinkhorn,
     swiglu,
 )
 from cann_ops_tilelang.nn.hyper_connection import HyperConnection, HyperHead
+from cann_ops_tilelang.nn.norm import RMSNorm
 from cann_ops_tilelang.nn.quantized.experts import QuantizedExperts
 from cann_ops_tilelang.nn.quantized.linear import QuantizedLinear
 from cann_ops_tilelang.nn.rotary import RotaryEmbedding
@@ -30,8 +33,10 @@ __all__ = [
     "NgramEmbedding",
     "QuantizedExperts",
     "QuantizedLinear",
+    "RMSNorm",
     "RotaryEmbedding",
     "SwiGLU",
+    "add_rms_norm",
     "engram_gate",
     "fake_quantize",
     "functional",
@@ -44,6 +49,7 @@ __all__ = [
     "moe_combine",
     "moe_dispatch",
     "reference",
+    "rms_norm",
     "rope",
     "sinkhorn",
     "swiglu",

@@ -120,5 +120,18 @@ def swiglu(x: Tensor, weights: Tensor | None = None, *, clamp_value: float | Non
     return (y if weights is None else y * weights[..., None]).to(x.dtype)
 
 
+def rms_norm(x: Tensor, weight: Tensor | None = None, eps: float = 1e-6) -> Tensor:
+    """See `functional.rms_norm`."""
+    wide = _wide(x)
+    normal = wide * (wide.square().mean(-1, keepdim=True) + eps).rsqrt()
+    return (normal if weight is None else normal * weight).to(x.dtype)
+
+
+def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor | None = None, eps: float = 1e-6) -> tuple[Tensor, Tensor]:
+    """See `functional.add_rms_norm`."""
+    total = x.to(residual.dtype) + residual
+    return rms_norm(total, weight, eps), total
+
+
 def _wide(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))

@@ -1,4 +1,4 @@
-"""Quantization: casts to and from FP8, FP4, NVFP4 and the MX formats."""
+"""Quantization: casts to and from FP8, FP4, NVFP4 and the MX formats, and SwiGLU."""
 
 # The rest is written by scripts/generate_exports.py.
 

@@ -4,11 +4,13 @@ from cann_ops_tilelang.nn.functional.activation import swiglu
 from cann_ops_tilelang.nn.functional.experts import moe_combine, moe_dispatch
 from cann_ops_tilelang.nn.functional.gate import engram_gate
 from cann_ops_tilelang.nn.functional.mixes import mhc_head, mhc_mixes, mhc_pre, sinkhorn
+from cann_ops_tilelang.nn.functional.norm import add_rms_norm, rms_norm
 from cann_ops_tilelang.nn.functional.quantization import fake_quantize
 from cann_ops_tilelang.nn.functional.rotary import rope
 from cann_ops_tilelang.nn.functional.streams import mhc_apply_mix, mhc_expand, mhc_post
 
 __all__ = [
+    "add_rms_norm",
     "engram_gate",
     "fake_quantize",
     "mhc_apply_mix",
@@ -19,6 +21,7 @@ __all__ = [
     "mhc_pre",
     "moe_combine",
     "moe_dispatch",
+    "rms_norm",
     "rope",
     "sinkhorn",
     "swiglu",

@@ -1,0 +1,1 @@
+"""The normalization kernels for the CPU, each with its launcher."""

@@ -1,0 +1,1 @@
+"""The normalization kernels for CUDA, each with its launcher."""
