@@ -18,6 +18,10 @@ def arguments_of(operator):
     return benchmark.with_tokens(Case(operator, operator.benchmarks[0]), 3).arguments()
 
 
+def first_float(results):
+    return next(result for result in results if result.is_floating_point())
+
+
 def with_gradients(arguments):
     return map_tensors(lambda _, tensor: tensor.requires_grad_(tensor.is_floating_point()), arguments)
 
@@ -32,7 +36,7 @@ def test_results_are_in_the_graph_exactly_where_that_is_declared(operator):
     assert any(result.requires_grad for result in results) == bool(operator.differentiable)
     if operator.differentiable:
         leaves = {name: tensor for name, tensor in tensors(inputs) if tensor.requires_grad}
-        grads = torch.autograd.grad(results[0].float().sum(), list(leaves.values()), allow_unused=True)
+        grads = torch.autograd.grad(first_float(results).float().sum(), list(leaves.values()), allow_unused=True)
         assert [name for name, grad in zip(leaves, grads, strict=True) if grad is not None] == operator.differentiable
 
 
@@ -40,7 +44,7 @@ def test_results_are_in_the_graph_exactly_where_that_is_declared(operator):
 def test_gradients_are_the_references(operator):
     def gradients(function):
         arguments = with_gradients(arguments_of(operator))
-        result = next(iter(operator.outputs(arguments, function(**arguments)).values()))
+        result = first_float(operator.outputs(arguments, function(**arguments)).values())
         grad = torch.randn(result.shape, generator=torch.Generator().manual_seed(0)).to(result.dtype)
         return torch.autograd.grad(result, [arguments[name] for name in operator.differentiable], grad)
 
@@ -53,7 +57,7 @@ def test_gradients_are_the_references(operator):
 def test_a_second_derivative_raises(operator):
     arguments = with_gradients(arguments_of(operator))
     leaf = arguments[operator.differentiable[0]]
-    result = next(iter(operator.outputs(arguments, operator.function(**arguments)).values()))
+    result = first_float(operator.outputs(arguments, operator.function(**arguments)).values())
     (slope,) = torch.autograd.grad(result.float().square().sum(), leaf, create_graph=True)
     with pytest.raises(NotImplementedError, match=f"{operator.name} has no second derivative"):
         slope.float().square().sum().backward()

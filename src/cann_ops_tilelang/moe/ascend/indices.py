@@ -7,9 +7,11 @@ from torch import Tensor
 from cann_ops_tilelang.backends import ascend
 from cann_ops_tilelang.backends.ascend import dialect as A
 from cann_ops_tilelang.backends.ascend.language import T
-from cann_ops_tilelang.moe.arguments import Mapping
-from cann_ops_tilelang.moe.simt import mapping as simt_mapping
-from cann_ops_tilelang.moe.simt.threads import Run, Threads, keep
+from cann_ops_tilelang.moe.arguments import Mapping, Routed, Routing, Rule
+from cann_ops_tilelang.moe.scalars import keep
+from cann_ops_tilelang.moe.simt import mapping as sorting
+from cann_ops_tilelang.moe.simt import moe_topk_gate, moe_topk_gate_backward, normalize_weight
+from cann_ops_tilelang.moe.simt.threads import Run, Threads
 from cann_ops_tilelang.runtime import Call
 
 
@@ -18,14 +20,16 @@ class _Core(Threads):
 
     count, pool = 512, 8192
 
-    def plan(self, items: int, most: int, per_turn: int, cores: int) -> tuple[int, int]:
+    def plan(self, items: int, most: int, per_turn: int, cores: int) -> tuple[int, int, int]:
         waves = -(-items // (cores * most))
         tile = -(-items // (cores * waves))
-        return tile, min(cores, -(-items // tile))
+        tasks = -(-items // tile)
+        return tile, tasks, min(cores, tasks)
 
     def blocks(self, count: A.Expr) -> Any:
-        # The kernels have their own barriers. TileLang would add some where only part of the threads arrive.
-        T.annotate_pass_configs({"tl.disable_thread_storage_sync": True})
+        # The kernels have their own guards and barriers, which the simulator checks.
+        passes = "thread_storage_sync", "safe_memory_legalize", "loop_unswitching"
+        T.annotate_pass_configs({f"tl.disable_{name}": True for name in passes})
         return T.Kernel(count)
 
     def tasks(self, count: A.Expr, blocks: A.Expr, block: A.Expr) -> Any:
@@ -38,7 +42,7 @@ class _Core(Threads):
         return T.get_thread_binding()
 
     def largest(self, value: A.Expr) -> A.Expr:
-        return keep(T.warp_reduce_max(value))
+        return keep(T.warp_reduce_max(keep(value)))
 
     def total(self, value: A.Expr) -> A.Expr:
         return keep(T.warp_reduce_sum(value))
@@ -67,9 +71,38 @@ _THREADS = _Core()
 
 
 def assign_rows(call: Call, *, topk_idx: Tensor, experts: int, alignment: int, mapping: Mapping) -> None:
-    simt_mapping.launch(call, sort_slots(), topk_idx, experts, alignment, mapping)
+    sorting.launch(call, sort_slots(), topk_idx, experts, alignment, mapping)
+
+
+def route(call: Call, *, routing: Routing, rule: Rule, topk_idx: Tensor, topk_weights: Tensor | None) -> None:
+    moe_topk_gate.launch(call, _THREADS, route_tokens(), routing, rule, topk_idx, topk_weights)
+
+
+def differentiate(
+    call: Call, *, routed: Routed, routed_scaling_factor: float, scoring: int, grad_logits: Tensor
+) -> None:
+    moe_topk_gate_backward.launch(call, _THREADS, route_backward(), routed, routed_scaling_factor, scoring, grad_logits)
+
+
+def normalize(call: Call, *, topk_weights: Tensor, denominator: Tensor, normalized_weights: Tensor) -> None:
+    normalize_weight.launch(call, _THREADS, divide_by_sums(), topk_weights, denominator, normalized_weights)
 
 
 @ascend.kernel
 def sort_slots() -> A.PrimFunc:
-    return simt_mapping.sort_slots(_THREADS)
+    return sorting.sort_slots(_THREADS)
+
+
+@ascend.kernel
+def route_tokens() -> A.PrimFunc:
+    return moe_topk_gate.route_tokens(_THREADS)
+
+
+@ascend.kernel
+def route_backward() -> A.PrimFunc:
+    return moe_topk_gate_backward.route_backward(_THREADS)
+
+
+@ascend.kernel
+def divide_by_sums() -> A.PrimFunc:
+    return normalize_weight.divide_by_sums(_THREADS)

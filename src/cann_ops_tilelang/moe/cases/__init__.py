@@ -1,5 +1,5 @@
 """The cases of expert routing."""
 
-from cann_ops_tilelang.moe.cases import rows
+from cann_ops_tilelang.moe.cases import gates, rows
 
-OPERATORS = [*rows.OPERATORS]
+OPERATORS = [*gates.OPERATORS, *rows.OPERATORS]

@@ -8,8 +8,9 @@ from torch import Tensor
 from cann_ops_tilelang.backends import cuda
 from cann_ops_tilelang.backends.cuda import dialect as C
 from cann_ops_tilelang.backends.cuda.language import T
-from cann_ops_tilelang.moe.arguments import Mapping
-from cann_ops_tilelang.moe.simt import mapping as simt_mapping
+from cann_ops_tilelang.moe.arguments import Mapping, Routed, Routing, Rule
+from cann_ops_tilelang.moe.simt import mapping as sorting
+from cann_ops_tilelang.moe.simt import moe_topk_gate, moe_topk_gate_backward, normalize_weight
 from cann_ops_tilelang.moe.simt.threads import Run, Threads
 from cann_ops_tilelang.runtime import Call
 
@@ -19,8 +20,9 @@ class _Block(Threads):
 
     count, pool = C.THREADS, 4096
 
-    def plan(self, items: int, most: int, per_turn: int, cores: int) -> tuple[int, int]:
-        return min(most, per_turn), -(-items // min(most, per_turn))
+    def plan(self, items: int, most: int, per_turn: int, cores: int) -> tuple[int, int, int]:
+        tasks = -(-items // (tile := min(most, per_turn)))
+        return tile, tasks, tasks
 
     def blocks(self, count: C.Expr) -> Any:
         return T.Kernel(count, threads=self.count)
@@ -54,9 +56,38 @@ _THREADS = _Block()
 
 
 def assign_rows(call: Call, *, topk_idx: Tensor, experts: int, alignment: int, mapping: Mapping) -> None:
-    simt_mapping.launch(call, sort_slots(), topk_idx, experts, alignment, mapping)
+    sorting.launch(call, sort_slots(), topk_idx, experts, alignment, mapping)
+
+
+def route(call: Call, *, routing: Routing, rule: Rule, topk_idx: Tensor, topk_weights: Tensor | None) -> None:
+    moe_topk_gate.launch(call, _THREADS, route_tokens(), routing, rule, topk_idx, topk_weights)
+
+
+def differentiate(
+    call: Call, *, routed: Routed, routed_scaling_factor: float, scoring: int, grad_logits: Tensor
+) -> None:
+    moe_topk_gate_backward.launch(call, _THREADS, route_backward(), routed, routed_scaling_factor, scoring, grad_logits)
+
+
+def normalize(call: Call, *, topk_weights: Tensor, denominator: Tensor, normalized_weights: Tensor) -> None:
+    normalize_weight.launch(call, _THREADS, divide_by_sums(), topk_weights, denominator, normalized_weights)
 
 
 @cuda.kernel
 def sort_slots() -> C.PrimFunc:
-    return simt_mapping.sort_slots(_THREADS)
+    return sorting.sort_slots(_THREADS)
+
+
+@cuda.kernel
+def route_tokens() -> C.PrimFunc:
+    return moe_topk_gate.route_tokens(_THREADS)
+
+
+@cuda.kernel
+def route_backward() -> C.PrimFunc:
+    return moe_topk_gate_backward.route_backward(_THREADS)
+
+
+@cuda.kernel
+def divide_by_sums() -> C.PrimFunc:
+    return normalize_weight.divide_by_sums(_THREADS)

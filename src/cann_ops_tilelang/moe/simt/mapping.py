@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from cann_ops_tilelang.moe.arguments import MOST_EXPERTS_ON_CHIP, Mapping
-from cann_ops_tilelang.moe.simt.threads import MOST_ELEMENTS, Buffer, Expr, PrimFunc, T, Threads, keep
+from cann_ops_tilelang.moe.scalars import Expr, T, keep
+from cann_ops_tilelang.moe.simt.threads import MOST_ELEMENTS, Buffer, PrimFunc, Threads
 from cann_ops_tilelang.runtime import Call
 
 _TILE = 1024

@@ -6,14 +6,12 @@ from typing import Any, TypeAlias
 
 from torch import Tensor
 
-from cann_ops_tilelang.backends.deferred import Language
+from cann_ops_tilelang.backends.deferred import builder
+from cann_ops_tilelang.moe.scalars import Expr
 from cann_ops_tilelang.runtime import Call
 
-Expr: TypeAlias = Any
 Buffer: TypeAlias = Any
 PrimFunc: TypeAlias = Any
-
-T: Any = Language("tilelang.language.common")
 
 WARP = 32
 MOST_ELEMENTS = 2**31 - 2**16
@@ -30,6 +28,12 @@ class Run:
     def __getitem__(self, index: Expr) -> Expr:
         return self.buffer[self.first + index]
 
+    def __setitem__(self, index: Expr, value: Expr) -> None:
+        builder.buffer_store(self.buffer, value, [self.first + index])
+
+    def after(self, count: Expr) -> "Run":
+        return Run(self.buffer, self.first + count)
+
 
 class Threads(ABC):
     """A back end's threads. A *block* of them is one of CUDA's, or those of one of Ascend's vector cores."""
@@ -40,8 +44,11 @@ class Threads(ABC):
     """The most elements that a task fetches at once."""
 
     @abstractmethod
-    def plan(self, items: int, most: int, per_turn: int, cores: int) -> tuple[int, int]:
-        """Return the items of a task, up to `most`, and the number of blocks. A block takes `per_turn` at a time."""
+    def plan(self, items: int, most: int, per_turn: int, cores: int) -> tuple[int, int, int]:
+        """Return the items of a task, up to `most`, and the numbers of tasks and blocks.
+
+        The threads of a block work on `per_turn` items at a time.
+        """
 
     @abstractmethod
     def blocks(self, count: Expr) -> Any:
@@ -74,11 +81,6 @@ class Threads(ABC):
     @abstractmethod
     def fetch(self, staging: Buffer, source: Run, count: Expr) -> Run:
         """Return `count` elements of a tensor in a place from which they are cheap to read, outside `running`."""
-
-
-def keep(value: Expr) -> Expr:
-    """Compute a value here and once. TileLang would copy a plain variable into each use."""
-    return T.alloc_var(value.dtype, value)[0]
 
 
 def flat(call: Call, tensor: Tensor | None, dtype: Any) -> Tensor:

@@ -1,7 +1,7 @@
 """Differentiable functions. They take any leading dimensions, and have first derivatives only."""
 
 from cann_ops_tilelang.nn.functional.activation import swiglu
-from cann_ops_tilelang.nn.functional.experts import moe_combine, moe_dispatch
+from cann_ops_tilelang.nn.functional.experts import moe_combine, moe_dispatch, moe_route
 from cann_ops_tilelang.nn.functional.gate import engram_gate
 from cann_ops_tilelang.nn.functional.mixes import mhc_head, mhc_mixes, mhc_pre, sinkhorn
 from cann_ops_tilelang.nn.functional.norm import add_rms_norm, rms_norm
@@ -21,6 +21,7 @@ __all__ = [
     "mhc_pre",
     "moe_combine",
     "moe_dispatch",
+    "moe_route",
     "rms_norm",
     "rope",
     "sinkhorn",

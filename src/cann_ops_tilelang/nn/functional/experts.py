@@ -1,10 +1,54 @@
 """The steps of a mixture-of-experts layer around its experts."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from cann_ops_tilelang.moe import expansion, reduction
+from cann_ops_tilelang.moe.moe_topk_gate import _moe_topk_gate
 from cann_ops_tilelang.nn.functional.common import converted, flat, shape_of
+from cann_ops_tilelang.runtime import check
+
+
+def moe_route(
+    logits: Tensor,
+    num_topk: int,
+    *,
+    scoring_func: str = "sigmoid",
+    bias: Tensor | None = None,
+    routed_scaling_factor: float = 1.0,
+    num_groups: int = 0,
+    num_topk_groups: int = 0,
+    mask: Tensor | None = None,
+    experts: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Return `(topk_idx, topk_weights)`, each `(..., num_topk)`, in int64 and fp32. `moe_topk_gate` has the formula.
+
+    Args:
+        logits: `(..., experts)`, which are used in fp32. The weights are differentiable in them.
+        bias: `(experts,)`. It steers the choice, and gets no gradient.
+        mask: `(...)` bool. Where it is false, a token's slots are -1 and 0.
+        experts: `(..., num_topk)` int64: each token's experts, as in hash routing. Only their weights are computed.
+    """
+    if not (shape := shape_of("logits", logits)):
+        raise ValueError("logits must have shape (..., experts), got ()")
+    *leading, count = shape
+    rows, is_fixed = flat(logits.float(), 1), None
+    if bias is not None:
+        bias = converted("bias", bias, torch.float32, (count,))
+    if mask is not None:
+        mask = flat(_checked("mask", mask, torch.bool, leading), 0)
+    if experts is not None:
+        experts = flat(_checked("experts", experts, torch.int64, (*leading, num_topk)), 1)
+        is_fixed = torch.ones(rows.shape[0], dtype=torch.bool, device=rows.device)
+    topk_idx, topk_weights = _moe_topk_gate(
+        *(rows, mask, bias, None, None, is_fixed, None, None, experts, None),
+        *(num_topk, False, 0, routed_scaling_factor, 0, scoring_func, num_groups, num_topk_groups),
+    )
+    if len(shape) == 2:
+        return topk_idx, topk_weights
+    return topk_idx.view(*leading, num_topk), topk_weights.view(*leading, num_topk)
 
 
 def moe_dispatch(x: Tensor, topk_idx: Tensor, num_experts: int, *, alignment: int = 1) -> tuple[Tensor, Tensor, Tensor]:
@@ -49,3 +93,9 @@ def moe_combine(rows: Tensor, positions: Tensor, topk_weights: Tensor | None = N
         return reduction.reduce_fused(rows, weights, positions)
     total = reduction.reduce_fused(rows, None if weights is None else flat(weights, 1), flat(positions, 1))
     return total.view(*slots[:-1], rows.shape[1])
+
+
+def _checked(name: str, tensor: Tensor, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
+    shape_of(name, tensor, (dtype,))
+    check.tensor(name, tensor, (dtype,), tuple(shape))
+    return tensor
