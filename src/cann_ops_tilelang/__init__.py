@@ -25,6 +25,10 @@ from cann_ops_tilelang.engram import (
     engram_gate_fwd,
     engram_grad_w_reduce,
     engram_hash,
+    engram_sinkhorn_finalize,
+    engram_sinkhorn_momentum_update,
+    engram_sinkhorn_step,
+    engram_sinkhorn_step_reduce,
 )
 from cann_ops_tilelang.linear import (
     grouped_linear,
@@ -110,6 +114,10 @@ __all__ = [
     "engram_gate_fwd",
     "engram_grad_w_reduce",
     "engram_hash",
+    "engram_sinkhorn_finalize",
+    "engram_sinkhorn_momentum_update",
+    "engram_sinkhorn_step",
+    "engram_sinkhorn_step_reduce",
     "expand_to_fused",
     "expand_to_fused_with_sf",
     "expand_to_mhc_backward",

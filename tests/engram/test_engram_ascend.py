@@ -111,6 +111,11 @@ KERNELS = [
     ),
     *(("gate_backward", "gate_backward", BF16, streams, 3, True) for streams in (1, 3, 8)),
     ("gate_backward", "gate_backward", FP32, 4, 3, True),
+    ("gate_forward", "gate_forward", BF16, True, True, True),
+    ("gate_backward", "gate_backward", BF16, 4, 3, True, True),
+    ("engram_sinkhorn", "advance_momentum", FP32, BF16, True),
+    *(("engram_sinkhorn", "normalize_rows", 15360, is_final) for is_final in (False, True)),
+    ("engram_sinkhorn", "add_partials"),
 ]
 
 
@@ -135,4 +140,26 @@ def test_costs_beside_tile_kernels(capsys):
             (REDUCE, "grad_w_reduce", f"{partials}x4x{hidden}", {"partials": partials, "hidden": hidden}),
         ]:
             comparison.measure_case(name, f"engram.{peer_name}", shape, cores, **parameters)
+    comparison.conclude(capsys)
+
+
+@pytest.mark.sweep
+def test_the_optimizers_costs_beside_tile_kernels(capsys):
+    """Our step adds up its partial sums, so TileKernels' is followed by its reduction."""
+    comparison, step = checks.Comparison(), "engram_sinkhorn_step"
+    for rows, columns in [(1001, 5120), (10001, 256)]:
+        shape, sizes = f"{rows}x{columns}", {"tokens": rows, "hidden": columns}
+        for name in ("engram_sinkhorn_momentum_update", "engram_sinkhorn_finalize"):
+            comparison.measure_case(name, f"engram.{name}", shape, 72, **sizes)
+        given, sums = checks.arguments_for(step, **sizes), torch.empty(columns)
+        comparison.measure(
+            step,
+            shape,
+            lambda given=given: engram.engram_sinkhorn_step(**given),
+            lambda peer, given=given, sums=sums: peer.engram.engram_sinkhorn_step_reduce(
+                peer.engram.engram_sinkhorn_step(**given)[1], sums
+            ),
+        )
+    name = "engram_sinkhorn_step_reduce"
+    comparison.measure_case(name, f"engram.{name}", "72x5120", 72, partials=72, hidden=5120)
     comparison.conclude(capsys)

@@ -16,7 +16,13 @@ _launch = Launchers(cpu=cpu.forward, ascend=ascend.forward, cuda=cuda.forward)
 _INT32, _INT64 = (torch.int32,), (torch.int64,)
 
 
-def engram_hash(ngram_token_ids: Tensor, multipliers: Tensor, vocab_sizes: Tensor, offsets: Tensor) -> Tensor:
+def engram_hash(
+    ngram_token_ids: Tensor,
+    multipliers: Tensor,
+    vocab_sizes: Tensor,
+    offsets: Tensor,
+    image_token_mask: Tensor | None = None,
+) -> Tensor:
     """Return a row index for each layer, token, n-gram length and table.
 
     For the n-gram of n + 1 tokens, n = 1 … M - 1, its table j, and column c = (n - 1) * tables + j:
@@ -32,16 +38,22 @@ def engram_hash(ngram_token_ids: Tensor, multipliers: Tensor, vocab_sizes: Tenso
         vocab_sizes: `(layers, M - 1, tables)` int32, all positive. The CPU raises `ValueError` for one that is not;
             an accelerator cannot without waiting, and that table's indices are then unspecified.
         offsets: `(layers, (M - 1) * tables)` int32. Usually each is the sum of its layer's earlier sizes.
+        image_token_mask: `(tokens,)` bool. Where it is true, every index is -1.
 
     Returns:
         `(layers, tokens, (M - 1) * tables)` int32.
     """
-    return _engram_hash(ngram_token_ids, multipliers, vocab_sizes, offsets)
+    return _engram_hash(ngram_token_ids, multipliers, vocab_sizes, offsets, image_token_mask)
 
 
 @operator()
 def _engram_hash(
-    call: Call, ngram_token_ids: Tensor, multipliers: Tensor, vocab_sizes: Tensor, offsets: Tensor
+    call: Call,
+    ngram_token_ids: Tensor,
+    multipliers: Tensor,
+    vocab_sizes: Tensor,
+    offsets: Tensor,
+    image_token_mask: Tensor | None,
 ) -> Tensor:
     tokens, longest = check.axes("ngram_token_ids", ngram_token_ids, _INT32, "tokens", "longest n-gram")
     if longest < 2:
@@ -51,6 +63,8 @@ def _engram_hash(
     check.not_empty("vocab_sizes", vocab_sizes.shape)
     check.tensor("multipliers", multipliers, _INT64, (layers, longest))
     check.tensor("offsets", offsets, _INT32, (layers, (longest - 1) * tables))
+    if image_token_mask is not None:
+        check.tensor("image_token_mask", image_token_mask, (torch.bool,), (tokens,))
     LONGEST.require(call, longest)
     TABLES.require(call, tables)
     indices = call.empty((layers, tokens, (longest - 1) * tables), torch.int32)
@@ -61,6 +75,7 @@ def _engram_hash(
             multipliers=multipliers,
             vocab_sizes=vocab_sizes,
             offsets=offsets,
+            image_token_mask=image_token_mask,
             indices=indices,
         )
     return indices

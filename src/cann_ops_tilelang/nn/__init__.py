@@ -23,12 +23,14 @@ from cann_ops_tilelang.nn.functional import (
 )
 from cann_ops_tilelang.nn.hyper_connection import HyperConnection, HyperHead
 from cann_ops_tilelang.nn.norm import RMSNorm
+from cann_ops_tilelang.nn.optim import EngramSinkhorn
 from cann_ops_tilelang.nn.quantized.experts import QuantizedExperts
 from cann_ops_tilelang.nn.quantized.linear import QuantizedLinear
 from cann_ops_tilelang.nn.rotary import RotaryEmbedding
 
 __all__ = [
     "EngramGate",
+    "EngramSinkhorn",
     "HyperConnection",
     "HyperHead",
     "NgramEmbedding",

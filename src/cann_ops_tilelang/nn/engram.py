@@ -45,13 +45,19 @@ class EngramGate(nn.Module):
         nn.init.ones_(self.weight_hidden)
         nn.init.ones_(self.weight_embed)
 
-    def forward(self, hidden_states: Tensor, kv: Tensor) -> Tensor:
+    def forward(self, hidden_states: Tensor, kv: Tensor, image_token_mask: Tensor | None = None) -> Tensor:
         """Gate `(..., streams, hidden_size)` with `kv`, which is `(..., (streams + 1) * hidden_size)`."""
         if shape_of("hidden_states", hidden_states)[-2:] != (self.streams, self.hidden_size):
             expected = f"(..., {self.streams}, {self.hidden_size})"
             raise ValueError(f"hidden_states must have shape {expected}, got {tuple(hidden_states.shape)}")
         tensors = hidden_states, kv, self.weight_hidden, self.weight_embed
-        return functional.engram_gate(*tensors, eps=self.eps, clamp_value=self.clamp_value, residual=self.residual)
+        return functional.engram_gate(
+            *tensors,
+            eps=self.eps,
+            clamp_value=self.clamp_value,
+            residual=self.residual,
+            image_token_mask=image_token_mask,
+        )
 
     def extra_repr(self) -> str:
         return f"{self.hidden_size}, streams={self.streams}"

@@ -85,10 +85,13 @@ def engram_gate(
     eps: float = 1e-20,
     clamp_value: float = 1e-6,
     residual: bool = True,
+    image_token_mask: Tensor | None = None,
 ) -> Tensor:
     """See `functional.engram_gate`."""
     *leading, streams, hidden = hidden_states.shape
-    x, (keys, value) = _wide(hidden_states), _wide(kv).reshape(*leading, streams + 1, hidden).split([streams, 1], -2)
+    rows = _wide(kv).reshape(*leading, streams + 1, hidden)
+    rows = rows if image_token_mask is None else rows.masked_fill(image_token_mask[..., None, None], 0)
+    x, (keys, value) = _wide(hidden_states), rows.split([streams, 1], -2)
     match = (_rmsnorm(x, eps) * weight_hidden * _rmsnorm(keys, eps) * weight_embed).sum(-1, keepdim=True) / hidden**0.5
     gated = (match.sign() * match.abs().clamp_min(clamp_value).sqrt()).sigmoid() * value
     return (x + gated if residual else gated).to(hidden_states.dtype)

@@ -7,6 +7,7 @@ from torch import Tensor
 from cann_ops_tilelang.engram.ascend import gate_tiling as tiling
 from cann_ops_tilelang.engram.ascend.gate_backward import gate_backward
 from cann_ops_tilelang.engram.ascend.gate_forward import gate_forward
+from cann_ops_tilelang.engram.masks import mask_bytes
 from cann_ops_tilelang.runtime import Call
 
 MOST_BACKWARD_STREAMS = tiling.MAX_BACKWARD_STREAMS
@@ -18,6 +19,7 @@ def forward(
     hidden_states: Tensor,
     kv: Tensor,
     weight_fused: Tensor,
+    image_token_mask: Tensor | None,
     output: Tensor,
     statistics: Sequence[Tensor],
     eps: float,
@@ -29,14 +31,16 @@ def forward(
     group = tiling.forward_group(tokens, streams, call.cores)
     slices = min(tokens, _slices(call.cores, streams // group))
     tasks = slices * streams // group
-    gate_forward(output.dtype, bool(statistics), residual)(
+    gate_forward(output.dtype, bool(statistics), residual, image_token_mask is not None)(
         *_inputs(hidden_states, kv, weight_fused),
+        mask_bytes(call, image_token_mask),
         output,
         *(statistics or (None, None, None, None)),
         eps,
         clamp_value,
         1 / hidden,
         hidden**-0.5,
+        int(output is hidden_states),
         group,
         slices,
         tasks,
@@ -57,6 +61,7 @@ def backward(
     kv: Tensor,
     weight_fused: Tensor,
     statistics: Sequence[Tensor],
+    image_token_mask: Tensor | None,
     grad_hidden_states: Tensor,
     grad_kv: Tensor,
     grad_w_partial: Tensor,
@@ -69,10 +74,11 @@ def backward(
     call.require_at_most(
         "hidden size", hidden, tiling.backward_width(dtype, streams, versions), f"{streams} streams of {dtype}"
     )
-    gate_backward(dtype, streams, versions, residual)(
+    gate_backward(dtype, streams, versions, residual, image_token_mask is not None)(
         grad_out.contiguous(),
         *_inputs(hidden_states, kv, weight_fused),
         *(statistic.contiguous() for statistic in statistics),
+        mask_bytes(call, image_token_mask),
         grad_hidden_states,
         grad_kv.view(tokens, streams + 1, hidden),
         grad_w_partial,

@@ -8,6 +8,7 @@ from torch import Tensor
 from cann_ops_tilelang.backends import ascend
 from cann_ops_tilelang.backends.ascend import dialect as A
 from cann_ops_tilelang.backends.ascend.language import T
+from cann_ops_tilelang.engram.masks import mask_bytes
 from cann_ops_tilelang.runtime import Call
 
 MAX_TABLES = 4096
@@ -25,7 +26,14 @@ _STAGES = 2
 
 
 def forward(
-    call: Call, *, ngram_token_ids: Tensor, multipliers: Tensor, vocab_sizes: Tensor, offsets: Tensor, indices: Tensor
+    call: Call,
+    *,
+    ngram_token_ids: Tensor,
+    multipliers: Tensor,
+    vocab_sizes: Tensor,
+    offsets: Tensor,
+    image_token_mask: Tensor | None,
+    indices: Tensor,
 ) -> None:
     (tokens, longest), columns = ngram_token_ids.shape, offsets.shape[1]
     call.require_at_most("table count", offsets.numel(), MAX_TABLES, "all layers together")
@@ -33,7 +41,9 @@ def forward(
     tile = _tile_tokens(tokens, columns, call.cores)
     inputs = map(ascend.flat, (ngram_token_ids, multipliers, vocab_sizes, offsets))
     sizes = tokens, longest, vocab_sizes.shape[2], tile
-    ngram_hash()(*inputs, indices.flatten(1), *sizes, min(call.cores, -(-tokens // tile)))
+    ngram_hash()(
+        *inputs, mask_bytes(call, image_token_mask), indices.flatten(1), *sizes, min(call.cores, -(-tokens // tile))
+    )
 
 
 def _tile_tokens(tokens: int, columns: int, cores: int) -> int:
@@ -55,7 +65,7 @@ def _bucket(hashed: A.Expr, vocab_size: A.Expr) -> A.Expr:
 def ngram_hash() -> A.PrimFunc:
     """A task is `tile` tokens in every layer, so their ids are read once."""
     layers, ids, elements = T.dynamic("layers"), T.dynamic("ids"), T.dynamic("elements")
-    factors, all_tables = T.dynamic("factors"), T.dynamic("all_tables")
+    factors, all_tables, marked = T.dynamic("factors"), T.dynamic("all_tables"), T.dynamic("marked")
 
     @T.prim_func
     def ngram_hash(
@@ -63,6 +73,7 @@ def ngram_hash() -> A.PrimFunc:
         multipliers: T.Tensor((factors,), "int64"),
         vocab_sizes: T.Tensor((all_tables,), "int32"),
         offsets: T.Tensor((all_tables,), "int32"),
+        image_token_mask: T.Tensor((marked,), "uint8"),
         indices: T.Tensor((layers, elements), "int32"),
         tokens: T.int32,
         longest: T.int32,
@@ -81,7 +92,8 @@ def ngram_hash() -> A.PrimFunc:
             offsets_ub = T.alloc_shared((MAX_TABLES,), "int32")
             ids_ub = T.alloc_shared((2 * TILE_INDICES,), "int32")
             indices_ub = T.alloc_shared((TILE_INDICES,), "int32")
-            T.annotate_buffer_versions({ids_ub: _STAGES, indices_ub: _STAGES})
+            mask_ub = T.alloc_shared((TILE_INDICES,), "uint8")
+            T.annotate_buffer_versions({ids_ub: _STAGES, mask_ub: _STAGES, indices_ub: _STAGES})
             T.copy(multipliers, multipliers_ub[:factors])
             T.copy(vocab_sizes, vocab_sizes_ub[:all_tables])
             T.copy(offsets, offsets_ub[:all_tables])
@@ -91,6 +103,8 @@ def ngram_hash() -> A.PrimFunc:
                 t = task * tile
                 count = T.min(tile, tokens - t)
                 T.copy(ngram_token_ids[t * longest : (t + count) * longest], ids_ub[: count * longest])
+                flags = A.computed_once(T.min(count, marked))
+                T.copy(image_token_mask[t : t + flags], mask_ub[:flags])
                 for layer in T.Pipelined(layers, num_stages=_STAGES):
                     T.assume_no_conflict(indices, cross=True)
                     with T.SimtVF(threads=THREADS):
@@ -107,6 +121,8 @@ def ngram_hash() -> A.PrimFunc:
                             table = layer * columns + column
                             bucket = T.cast(_bucket(hashed, vocab_sizes_ub[table]), "uint32")
                             indices_ub[index] = T.cast(bucket + T.cast(offsets_ub[table], "uint32"), "int32")
+                            if marked > 0 and mask_ub[token] != 0:
+                                indices_ub[index] = -1
                     T.copy(indices_ub[: count * columns], indices[layer, t * columns : (t + count) * columns])
 
     return ngram_hash

@@ -10,6 +10,7 @@ from cann_ops_tilelang.backends import ascend
 from cann_ops_tilelang.backends.ascend import dialect as A
 from cann_ops_tilelang.backends.ascend.language import S, T
 from cann_ops_tilelang.engram.ascend import gate_tiling as tiling
+from cann_ops_tilelang.engram.ascend import image_tokens
 
 _DOT, _GATE, _RSTD_X, _RSTD_K = range(4)  # the rows of `statistics_ub`
 _SMALLEST_DOT = 1e-30
@@ -73,12 +74,14 @@ def _differentiate(
 
 
 @ascend.kernel
-def gate_backward(dtype: torch.dtype, streams: int, versions: int, residual: bool) -> A.PrimFunc:
+def gate_backward(
+    dtype: torch.dtype, streams: int, versions: int, residual: bool, has_mask: bool = False
+) -> A.PrimFunc:
     """`per_element` and `per_root` are as in the forward, and `share` is `tiling.backward_share`."""
     tokens, hidden, slices = T.dynamic("tokens"), T.dynamic("hidden"), T.dynamic("slices")
     element, width = A.element(dtype), tiling.backward_width(dtype, streams, versions)
     widest_share = tiling.backward_share(width, streams)
-    others = tuple(range(streams - 1))
+    others, marked = tuple(range(streams - 1)), T.dynamic("marked")
 
     @T.prim_func
     def gate_backward(
@@ -90,6 +93,7 @@ def gate_backward(dtype: torch.dtype, streams: int, versions: int, residual: boo
         gate_score: T.Tensor((tokens, streams), "float32"),
         rstd_x: T.Tensor((tokens, streams), "float32"),
         rstd_k: T.Tensor((tokens, streams), "float32"),
+        image_token_mask: T.Tensor((marked,), "uint8"),
         grad_hidden_states: T.Tensor((tokens, streams, hidden), element),
         grad_kv: T.Tensor((tokens, streams + 1, hidden), element),
         grad_w_partial: T.Tensor((slices, streams, hidden), "float32"),
@@ -139,33 +143,42 @@ def gate_backward(dtype: torch.dtype, streams: int, versions: int, residual: boo
                     T.assume_no_conflict(grad_hidden_states)
                     T.assume_no_conflict(grad_kv)
                     t = first_token + turn * slices
+                    is_text = image_tokens.is_text(image_token_mask, t) if has_mask else 1
+                    lengths = [hidden * is_text, columns * is_text]  # of a row, and of a share
                     with T.Task():
                         T.copy(grad_out[t, h, :], grad_ub[:hidden])
                         for other in others:
                             T.copy(
-                                grad_out[t, (h + 1 + other) % streams, first : first + columns],
-                                others_ub[other, :columns],
+                                grad_out[t, (h + 1 + other) % streams, first : first + lengths[1]],
+                                others_ub[other, : lengths[1]],
                             )
-                        T.copy(hidden_states[t, h, :], x_ub[:hidden], l2_cache_ctrl=A.READ_ONCE)
-                        T.copy(kv[t, h, :], k_ub[:hidden], l2_cache_ctrl=A.READ_ONCE)
-                        T.copy(kv[t, streams, :], v_ub[:hidden])
+                        T.copy(hidden_states[t, h, : lengths[0]], x_ub[: lengths[0]], l2_cache_ctrl=A.READ_ONCE)
+                        T.copy(kv[t, h, : lengths[0]], k_ub[: lengths[0]], l2_cache_ctrl=A.READ_ONCE)
+                        T.copy(kv[t, streams, : lengths[0]], v_ub[: lengths[0]])
                         T.copy(dot[t, :], statistics_ub[_DOT, :streams])
                         T.copy(gate_score[t, :], statistics_ub[_GATE, :streams])
                         T.copy(rstd_x[t, :], statistics_ub[_RSTD_X, :streams])
                         T.copy(rstd_k[t, :], statistics_ub[_RSTD_K, :streams])
                     with T.SimdVF():
-                        gates = [_statistic(statistics_ub, _GATE, (h + ahead) % streams) for ahead in range(streams)]
-                        for d in A.steps(columns):
-                            grad_v = A.mutable(A.product(A.both(gates[0]), A.load(grad_ub[first + d])))
-                            for other in others:
-                                A.add_product(grad_v, A.both(gates[1 + other]), A.load(others_ub[other, d]))
-                            A.store(others_ub[0, d], grad_v)
+                        if is_text == 0:
+                            image_tokens.pass_on(x_ub[0], grad_ub if residual else None, hidden)
+                            image_tokens.pass_on(k_ub[0], None, hidden)
+                            image_tokens.pass_on(others_ub[0, 0], None, columns)
+                        else:
+                            gates = [
+                                _statistic(statistics_ub, _GATE, (h + ahead) % streams) for ahead in range(streams)
+                            ]
+                            for d in A.steps(columns):
+                                grad_v = A.mutable(A.product(A.both(gates[0]), A.load(grad_ub[first + d])))
+                                for other in others:
+                                    A.add_product(grad_v, A.both(gates[1 + other]), A.load(others_ub[other, d]))
+                                A.store(others_ub[0, d], grad_v)
 
-                        grad_gate = A.zeros()
-                        A.each_step(hidden, _add_to_grad_gate, grad_gate, grad_ub, v_ub)
-                        factors = _factors(A.total(grad_gate), statistics_ub, h, clamp_value, per_element, per_root)
-                        for d in A.steps(hidden):
-                            _differentiate(factors, grad_ub if residual else None, x_ub, k_ub, w_ub, grad_w_ub, d)
+                            grad_gate = A.zeros()
+                            A.each_step(hidden, _add_to_grad_gate, grad_gate, grad_ub, v_ub)
+                            factors = _factors(A.total(grad_gate), statistics_ub, h, clamp_value, per_element, per_root)
+                            for d in A.steps(hidden):
+                                _differentiate(factors, grad_ub if residual else None, x_ub, k_ub, w_ub, grad_w_ub, d)
                     with T.Task():
                         T.copy(x_ub[:hidden], grad_hidden_states[t, h, :])
                         T.copy(k_ub[:hidden], grad_kv[t, h, :])

@@ -7,6 +7,7 @@ from cann_ops_tilelang.backends.ascend import BLOCK_BYTES
 from cann_ops_tilelang.backends.ascend import dialect as A
 from cann_ops_tilelang.backends.ascend.language import S, T
 from cann_ops_tilelang.engram.ascend import gate_tiling as tiling
+from cann_ops_tilelang.engram.ascend import image_tokens
 
 
 @T.macro
@@ -36,12 +37,13 @@ def _gate(z: A.Expr, clamp_value: A.Expr) -> A.Expr:
 
 
 @ascend.kernel
-def gate_forward(dtype: torch.dtype, save_for_backward: bool, residual: bool) -> A.PrimFunc:
+def gate_forward(dtype: torch.dtype, save_for_backward: bool, residual: bool, has_mask: bool = False) -> A.PrimFunc:
     """There are `tasks` pairs of a group and a slice.
 
     `per_element` is 1 / hidden and `per_root` its square root. As arguments, they need no scalar float arithmetic.
     """
     tokens, streams, hidden = T.dynamic("tokens"), T.dynamic("streams"), T.dynamic("hidden")
+    marked = T.dynamic("marked")
     element, width = A.element(dtype), tiling.forward_width(dtype)
 
     @T.prim_func
@@ -49,6 +51,7 @@ def gate_forward(dtype: torch.dtype, save_for_backward: bool, residual: bool) ->
         hidden_states: T.Tensor((tokens, streams, hidden), element),
         kv: T.Tensor((tokens, streams + 1, hidden), element),
         weight_fused: T.Tensor((streams, hidden), "float32"),
+        image_token_mask: T.Tensor((marked,), "uint8"),
         output: T.Tensor((tokens, streams, hidden), element),
         dot: T.Tensor((tokens, streams), "float32"),
         gate_score: T.Tensor((tokens, streams), "float32"),
@@ -58,6 +61,7 @@ def gate_forward(dtype: torch.dtype, save_for_backward: bool, residual: bool) ->
         clamp_value: T.float32,
         per_element: T.float32,
         per_root: T.float32,
+        is_inplace: T.int32,
         group: T.int32,
         slices: T.int32,
         tasks: T.int32,
@@ -83,29 +87,42 @@ def gate_forward(dtype: torch.dtype, save_for_backward: bool, residual: bool) ->
                 turns = A.computed_once(T.ceildiv(tokens - first_token, slices))
                 for turn in T.Pipelined(turns, num_stages=2):
                     t = first_token + turn * slices
-                    T.copy(kv[t, streams, :], v_ub[:hidden])
+                    is_text = image_tokens.is_text(image_token_mask, t) if has_mask else 1
+                    is_stored = T.max(is_text, 1 - is_inplace) if has_mask and residual else 1
+                    # The lengths of the copies: of k and v, of x, and of the output.
+                    lengths = [hidden * each for each in (is_text, is_stored if residual else is_text, is_stored)]
+                    T.copy(kv[t, streams, : lengths[0]], v_ub[: lengths[0]])
                     for member in T.Pipelined(group, num_stages=3):
                         T.assume_no_conflict(output)
-                        T.copy(hidden_states[t, first + member, :], x_ub[:hidden], l2_cache_ctrl=A.READ_ONCE)
-                        T.copy(kv[t, first + member, :], k_ub[:hidden], l2_cache_ctrl=A.READ_ONCE)
+                        T.copy(
+                            hidden_states[t, first + member, : lengths[1]],
+                            x_ub[: lengths[1]],
+                            l2_cache_ctrl=A.READ_ONCE,
+                        )
+                        T.copy(kv[t, first + member, : lengths[0]], k_ub[: lengths[0]], l2_cache_ctrl=A.READ_ONCE)
                         with T.SimdVF():
-                            sums = [A.zeros(), A.zeros(), A.zeros()]
-                            A.each_step(hidden, _add_to_sums, sums, x_ub, k_ub, w_ub, member)
-                            rx = _rstd(A.total(sums[0]), per_element, eps)
-                            rk = _rstd(A.total(sums[1]), per_element, eps)
-                            p = A.total(sums[2])
-                            g = _gate(S.vmuls(S.vmul(S.vmul(p, rx), rk), per_root), clamp_value)
-                            if save_for_backward:
-                                for index, statistic in enumerate((p, g, rx, rk)):
-                                    S.vsts(statistics_ub[index, member], statistic, dist="ONEPT_B32")
-                            for d in A.steps(hidden):
-                                if residual:
-                                    y = A.mutable(A.load(x_ub[d]))
-                                    A.add_product(y, A.both(g), A.load(v_ub[d]))
-                                else:
-                                    y = A.product(A.both(g), A.load(v_ub[d]))
-                                A.store(k_ub[d], y)
-                        T.copy(k_ub[:hidden], output[t, first + member, :])
+                            if is_text == 0:
+                                image_tokens.pass_on(k_ub[0], x_ub if residual else None, lengths[2])
+                                for index in (0, 1, 2, 3) if save_for_backward else ():
+                                    S.vsts(statistics_ub[index, member], S.vdup(0.0, "float32"), dist="ONEPT_B32")
+                            else:
+                                sums = [A.zeros(), A.zeros(), A.zeros()]
+                                A.each_step(hidden, _add_to_sums, sums, x_ub, k_ub, w_ub, member)
+                                rx = _rstd(A.total(sums[0]), per_element, eps)
+                                rk = _rstd(A.total(sums[1]), per_element, eps)
+                                p = A.total(sums[2])
+                                g = _gate(S.vmuls(S.vmul(S.vmul(p, rx), rk), per_root), clamp_value)
+                                if save_for_backward:
+                                    for index, statistic in enumerate((p, g, rx, rk)):
+                                        S.vsts(statistics_ub[index, member], statistic, dist="ONEPT_B32")
+                                for d in A.steps(hidden):
+                                    if residual:
+                                        y = A.mutable(A.load(x_ub[d]))
+                                        A.add_product(y, A.both(g), A.load(v_ub[d]))
+                                    else:
+                                        y = A.product(A.both(g), A.load(v_ub[d]))
+                                    A.store(k_ub[d], y)
+                        T.copy(k_ub[: lengths[2]], output[t, first + member, : lengths[2]])
                     if save_for_backward:
                         T.assume_no_conflict(dot)
                         T.assume_no_conflict(gate_score)

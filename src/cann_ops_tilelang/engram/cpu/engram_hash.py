@@ -12,11 +12,19 @@ _BYTES_PER_DIVISION = 64  # what memory moves in the time of one
 
 
 def forward(
-    call: Call, *, ngram_token_ids: Tensor, multipliers: Tensor, vocab_sizes: Tensor, offsets: Tensor, indices: Tensor
+    call: Call,
+    *,
+    ngram_token_ids: Tensor,
+    multipliers: Tensor,
+    vocab_sizes: Tensor,
+    offsets: Tensor,
+    image_token_mask: Tensor | None,
+    indices: Tensor,
 ) -> None:
     cpu.check_values(_require_positive, vocab_sizes)
     tasks, traffic = -(-len(ngram_token_ids) // _TOKENS_PER_TASK), _BYTES_PER_DIVISION * indices.numel()
-    ngram_hash(_TOKENS_PER_TASK)(tasks, traffic, ngram_token_ids, multipliers, vocab_sizes, offsets, indices)
+    tensors = ngram_token_ids, multipliers, vocab_sizes, offsets, image_token_mask, indices
+    ngram_hash(_TOKENS_PER_TASK)(tasks, traffic, *tensors, image_token_mask is not None)
 
 
 def _require_positive(vocab_sizes: Tensor) -> None:
@@ -36,7 +44,9 @@ def ngram_hash(size: int) -> V.PrimFunc:
         multipliers: T.Tensor((layers, longest), "int64"),
         vocab_sizes: T.Tensor((layers, longest - 1, tables), "int32"),
         offsets: T.Tensor((layers, longest - 1, tables), "int32"),
+        image_token_mask: T.Tensor((tokens,), "uint8"),
         indices: T.Tensor((layers, tokens, longest - 1, tables), "int32"),
+        has_mask: T.int64,
     ) -> None:
         with T.Kernel(1):
             running = T.alloc_local((1,), "int64")
@@ -49,5 +59,8 @@ def ngram_hash(size: int) -> V.PrimFunc:
                             rows = V.keep(vocab_sizes[layer, n, j])
                             rest = V.keep(T.cast(T.truncmod(running[0], T.cast(rows, "int64")), "int32"))
                             indices[layer, t, n, j] = rest + (rest >> 31 & rows) + offsets[layer, n, j]
+                    if T.if_then_else(has_mask != 0, image_token_mask[t], 0) != 0:
+                        for n, j in T.grid(longest - 1, tables):
+                            indices[layer, t, n, j] = -1
 
     return ngram_hash

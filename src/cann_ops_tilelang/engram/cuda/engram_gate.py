@@ -9,6 +9,7 @@ from torch import Tensor
 from cann_ops_tilelang.backends import cuda
 from cann_ops_tilelang.backends.cuda import dialect as C
 from cann_ops_tilelang.backends.cuda.language import T
+from cann_ops_tilelang.engram.masks import mask_bytes
 from cann_ops_tilelang.runtime import Call
 
 _SPARE_SHARED_BYTES = 2048  # for the backward's sums over a block, and their alignment
@@ -21,6 +22,7 @@ def forward(
     hidden_states: Tensor,
     kv: Tensor,
     weight_fused: Tensor,
+    image_token_mask: Tensor | None,
     output: Tensor,
     statistics: Sequence[Tensor],
     eps: float,
@@ -29,9 +31,11 @@ def forward(
 ) -> None:
     tokens, streams, hidden = output.shape
     _require_width(call, output)
-    kernel = gate_forward(output.dtype, streams, hidden, residual)
+    is_inplace = output is hidden_states
+    kernel = gate_forward(output.dtype, streams, hidden, residual, is_inplace)
+    inputs = hidden_states, kv.reshape(tokens, -1, hidden), weight_fused, mask_bytes(call, image_token_mask)
     saved = statistics or [weight_fused.new_empty(0, streams)] * 4
-    kernel(hidden_states, kv.reshape(tokens, -1, hidden), weight_fused, output, *saved, eps, clamp_value)
+    kernel(*inputs, None if is_inplace else output, *saved, eps, clamp_value)
 
 
 def partials(cores: int, streams: int) -> int:
@@ -47,6 +51,7 @@ def backward(
     kv: Tensor,
     weight_fused: Tensor,
     statistics: Sequence[Tensor],
+    image_token_mask: Tensor | None,
     grad_hidden_states: Tensor,
     grad_kv: Tensor,
     grad_w_partial: Tensor,
@@ -58,7 +63,8 @@ def backward(
     sums_on_chip = weight_fused.nbytes + _SPARE_SHARED_BYTES <= cuda.shared_memory_limit(call.device)
     kernel = gate_backward(grad_out.dtype, streams, hidden, residual, sums_on_chip)
     inputs = grad_out, hidden_states, kv.reshape(tokens, -1, hidden), weight_fused, *statistics
-    kernel(*inputs, grad_hidden_states, grad_kv.view(tokens, -1, hidden), grad_w_partial, clamp_value)
+    results = grad_hidden_states, grad_kv.view(tokens, -1, hidden), grad_w_partial
+    kernel(*inputs, mask_bytes(call, image_token_mask), *results, clamp_value)
 
 
 def _require_width(call: Call, rows: Tensor) -> None:
@@ -113,18 +119,28 @@ def _hold_step(row: C.Row) -> _Step:
     return _Step(_hold(row), _hold(row), _hold(row), _hold(row), statistics)
 
 
+def _is_image(mask: C.Buffer, token: C.Expr) -> C.Expr:
+    return T.if_then_else(mask.shape[0] > 0, T.cast(mask[token], "int32"), 0) != 0
+
+
 @T.macro
 def _fetch_step(step: _Step, inputs: tuple[C.Buffer, ...], token: C.Expr, stream: C.Expr) -> None:
-    grad_out, hidden_states, kv, dot, gate_score, rstd_x, rstd_k = inputs
-    if stream == 0:
-        _fetch(step.v, kv, token, grad_out.shape[1])
+    """An image token gets zeros in place of all but its gradient, which shut its gate."""
+    grad_out, hidden_states, kv, dot, gate_score, rstd_x, rstd_k, image_token_mask = inputs
     _fetch(step.grad, grad_out, token, stream)
-    _fetch(step.x, hidden_states, token, stream)
-    _fetch(step.k, kv, token, stream)
-    step.statistics[0] = dot[token, stream]
-    step.statistics[1] = gate_score[token, stream]
-    step.statistics[2] = rstd_x[token, stream]
-    step.statistics[3] = rstd_k[token, stream]
+    if _is_image(image_token_mask, token):
+        for held in (step.x, step.k, step.v):
+            T.clear(held.packs)
+        T.clear(step.statistics)
+    else:
+        if stream == 0:
+            _fetch(step.v, kv, token, grad_out.shape[1])
+        _fetch(step.x, hidden_states, token, stream)
+        _fetch(step.k, kv, token, stream)
+        step.statistics[0] = dot[token, stream]
+        step.statistics[1] = gate_score[token, stream]
+        step.statistics[2] = rstd_x[token, stream]
+        step.statistics[3] = rstd_k[token, stream]
 
 
 def _take_over(step: _Step, source: _Step) -> None:
@@ -135,9 +151,9 @@ def _take_over(step: _Step, source: _Step) -> None:
 
 
 @cuda.kernel
-def gate_forward(dtype: torch.dtype, streams: int, hidden: int, residual: bool) -> C.PrimFunc:
-    """The statistics have a row for each token, or none."""
-    tokens, saved = C.sizes("tokens", "saved")
+def gate_forward(dtype: torch.dtype, streams: int, hidden: int, residual: bool, is_inplace: bool) -> C.PrimFunc:
+    """The statistics and the mask have a row for each token, or none."""
+    tokens, saved, marked = C.sizes("tokens", "saved", "marked")
     row = C.held_row(dtype, hidden, chunks=4)
 
     @T.prim_func
@@ -145,6 +161,7 @@ def gate_forward(dtype: torch.dtype, streams: int, hidden: int, residual: bool) 
         hidden_states: T.Tensor((tokens, streams, hidden), row.element),
         kv: T.Tensor((tokens, streams + 1, hidden), row.element),
         weight_fused: T.Tensor((streams, hidden), "float32"),
+        image_token_mask: T.Tensor((marked,), "uint8"),
         output: T.Tensor((tokens, streams, hidden), row.element),
         dot: T.Tensor((saved, streams), "float32"),
         gate_score: T.Tensor((saved, streams), "float32"),
@@ -155,42 +172,54 @@ def gate_forward(dtype: torch.dtype, streams: int, hidden: int, residual: bool) 
     ) -> None:
         with T.Kernel(C.blocks(tokens, 1), threads=row.threads) as block:
             token = C.wide(block)
+            target = [hidden_states if is_inplace else output]  # a plain variable would rename the parameter
             x, k, v = _hold(row), _hold(row), _hold(row)
             w, own_sums = C.floats(row.pack), C.floats(3)
             sums = C.alloc_sums(2 * 3, row.threads)  # the streams alternate between two sets
-            _fetch(v, kv, token, streams)
-            for m in T.serial(streams):
-                _fetch(x, hidden_states, token, m)
-                _fetch(k, kv, token, m)
-                T.clear(own_sums)
-                for chunk in T.unroll(row.chunks):
-                    if row.has(chunk):
-                        C.move(w[0], weight_fused[m, row.column(chunk)], row.pack)
-                        _widen(chunk, x, k)
-                        for i in T.unroll(row.pack):
-                            own_sums[0] = C.fma(x.values[i], x.values[i], own_sums[0])
-                            own_sums[1] = C.fma(k.values[i], k.values[i], own_sums[1])
-                            own_sums[2] = C.fma(x.values[i] * w[i], k.values[i], own_sums[2])
-                first = m % 2 * 3
-                C.share_sums(own_sums, sums, first)
+            if _is_image(image_token_mask, token):
+                T.clear(x.packs)
+                for m in T.serial(0 if is_inplace and residual else streams):
+                    if residual:
+                        _fetch(x, hidden_states, token, m)
+                    for chunk in T.unroll(row.chunks):
+                        if row.has(chunk):
+                            C.move(target[0][token, m, row.column(chunk)], x.packs[chunk, 0], row.pack)
+                    if C.thread() == 0 and token < saved:
+                        dot[token, m], gate_score[token, m], rstd_x[token, m], rstd_k[token, m] = 0.0, 0.0, 0.0, 0.0
+            else:
+                _fetch(v, kv, token, streams)
+                for m in T.serial(streams):
+                    _fetch(x, hidden_states, token, m)
+                    _fetch(k, kv, token, m)
+                    T.clear(own_sums)
+                    for chunk in T.unroll(row.chunks):
+                        if row.has(chunk):
+                            C.move(w[0], weight_fused[m, row.column(chunk)], row.pack)
+                            _widen(chunk, x, k)
+                            for i in T.unroll(row.pack):
+                                own_sums[0] = C.fma(x.values[i], x.values[i], own_sums[0])
+                                own_sums[1] = C.fma(k.values[i], k.values[i], own_sums[1])
+                                own_sums[2] = C.fma(x.values[i] * w[i], k.values[i], own_sums[2])
+                    first = m % 2 * 3
+                    C.share_sums(own_sums, sums, first)
 
-                rx = C.keep(C.rstd(C.total(sums, first), hidden, eps))
-                rk = C.keep(C.rstd(C.total(sums, first + 1), hidden, eps))
-                product = C.keep(C.total(sums, first + 2))
-                z = product * rx * rk * hidden**-0.5
-                root = T.sqrt(T.max(T.abs(z), clamp_value))
-                gate = C.keep(C.sigmoid(C.keep(T.Select(z > 0, root, T.Select(z < 0, -root, z))))[0])
-                if C.thread() == 0 and token < saved:
-                    dot[token, m] = product
-                    gate_score[token, m] = gate
-                    rstd_x[token, m] = rx
-                    rstd_k[token, m] = rk
-                for chunk in T.unroll(row.chunks):
-                    if row.has(chunk):
-                        _widen(chunk, x, v)
-                        for i in T.unroll(row.pack):
-                            x.values[i] = C.fma(gate, v.values[i], x.values[i]) if residual else gate * v.values[i]
-                        C.move(output[token, m, row.column(chunk)], x.values[0], row.pack)
+                    rx = C.keep(C.rstd(C.total(sums, first), hidden, eps))
+                    rk = C.keep(C.rstd(C.total(sums, first + 1), hidden, eps))
+                    product = C.keep(C.total(sums, first + 2))
+                    z = product * rx * rk * hidden**-0.5
+                    root = T.sqrt(T.max(T.abs(z), clamp_value))
+                    gate = C.keep(C.sigmoid(C.keep(T.Select(z > 0, root, T.Select(z < 0, -root, z))))[0])
+                    if C.thread() == 0 and token < saved:
+                        dot[token, m] = product
+                        gate_score[token, m] = gate
+                        rstd_x[token, m] = rx
+                        rstd_k[token, m] = rk
+                    for chunk in T.unroll(row.chunks):
+                        if row.has(chunk):
+                            _widen(chunk, x, v)
+                            for i in T.unroll(row.pack):
+                                x.values[i] = C.fma(gate, v.values[i], x.values[i]) if residual else gate * v.values[i]
+                            C.move(target[0][token, m, row.column(chunk)], x.values[0], row.pack)
 
     return gate_forward
 
@@ -202,7 +231,7 @@ def gate_backward(dtype: torch.dtype, streams: int, hidden: int, residual: bool,
     An SM has only this block, so nothing else would keep its loads going. It therefore fetches a step ahead, if two
     steps fit in its registers.
     """
-    tokens, partials = C.sizes("tokens", "partials")
+    tokens, partials, marked = C.sizes("tokens", "partials", "marked")
     row = C.held_row(dtype, hidden, chunks=1)
     is_ahead = row.packs <= _MOST_PACKS_AHEAD
 
@@ -216,6 +245,7 @@ def gate_backward(dtype: torch.dtype, streams: int, hidden: int, residual: bool,
         gate_score: T.Tensor((tokens, streams), "float32"),
         rstd_x: T.Tensor((tokens, streams), "float32"),
         rstd_k: T.Tensor((tokens, streams), "float32"),
+        image_token_mask: T.Tensor((marked,), "uint8"),
         grad_hidden_states: T.Tensor((tokens, streams, hidden), row.element),
         grad_kv: T.Tensor((tokens, streams + 1, hidden), row.element),
         grad_w_partial: T.Tensor((partials, streams, hidden), "float32"),
@@ -225,7 +255,7 @@ def gate_backward(dtype: torch.dtype, streams: int, hidden: int, residual: bool,
             partial = C.wide(block)
             grad_w = T.alloc_shared((1, streams, hidden), "float32") if sums_on_chip else grad_w_partial
             own = 0 if sums_on_chip else partial
-            inputs = grad_out, hidden_states, kv, dot, gate_score, rstd_x, rstd_k
+            inputs = grad_out, hidden_states, kv, dot, gate_score, rstd_x, rstd_k, image_token_mask
             step, coming = _hold_step(row), _hold_step(row)
             grad, x, k, v = step.grad, step.x, step.k, step.v
             grad_v = T.alloc_local((row.chunks, row.pack), "float32")
@@ -284,6 +314,8 @@ def gate_backward(dtype: torch.dtype, streams: int, hidden: int, residual: bool,
                             C.move(grad_w[own, m, row.column(chunk)], grad_w_pack[0], row.pack)
                             C.move(grad_hidden_states[token, m, row.column(chunk)], x.values[0], row.pack)
                             C.move(grad_kv[token, m, row.column(chunk)], k.values[0], row.pack)
+                if _is_image(image_token_mask, token):  # its gradient need not be finite
+                    T.clear(grad_v)
                 for chunk in T.unroll(row.chunks):
                     if row.has(chunk):
                         C.move(grad_kv[token, streams, row.column(chunk)], grad_v[chunk, 0], row.pack)

@@ -40,6 +40,13 @@ def streams_of(name: str, residual: Tensor) -> tuple[list[int], int, int]:
     return shapes.streams_of(name, residual)
 
 
+def checked(name: str, tensor: Tensor, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
+    """Return a mask or a tensor of indices, which must have this dtype and shape."""
+    shape_of(name, tensor, (dtype,))
+    check.tensor(name, tensor, (dtype,), tuple(shape))
+    return tensor
+
+
 def converted(name: str, tensor: Tensor, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
     """Check a tensor's shape and convert it, differentiably. Autocast and `Module.to` leave floats of any width."""
     if shape_of(name, tensor) != tuple(shape):

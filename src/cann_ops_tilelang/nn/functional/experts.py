@@ -1,14 +1,11 @@
 """The steps of a mixture-of-experts layer around its experts."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
 from cann_ops_tilelang.moe import expansion, reduction
 from cann_ops_tilelang.moe.moe_topk_gate import _moe_topk_gate
-from cann_ops_tilelang.nn.functional.common import converted, flat, shape_of
-from cann_ops_tilelang.runtime import check
+from cann_ops_tilelang.nn.functional.common import checked, converted, flat, shape_of
 
 
 def moe_route(
@@ -38,9 +35,9 @@ def moe_route(
     if bias is not None:
         bias = converted("bias", bias, torch.float32, (count,))
     if mask is not None:
-        mask = flat(_checked("mask", mask, torch.bool, leading), 0)
+        mask = flat(checked("mask", mask, torch.bool, leading), 0)
     if experts is not None:
-        experts = flat(_checked("experts", experts, torch.int64, (*leading, num_topk)), 1)
+        experts = flat(checked("experts", experts, torch.int64, (*leading, num_topk)), 1)
         is_fixed = torch.ones(rows.shape[0], dtype=torch.bool, device=rows.device)
     topk_idx, topk_weights = _moe_topk_gate(
         *(rows, mask, bias, None, None, is_fixed, None, None, experts, None),
@@ -93,9 +90,3 @@ def moe_combine(rows: Tensor, positions: Tensor, topk_weights: Tensor | None = N
         return reduction.reduce_fused(rows, weights, positions)
     total = reduction.reduce_fused(rows, None if weights is None else flat(weights, 1), flat(positions, 1))
     return total.view(*slots[:-1], rows.shape[1])
-
-
-def _checked(name: str, tensor: Tensor, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
-    shape_of(name, tensor, (dtype,))
-    check.tensor(name, tensor, (dtype,), tuple(shape))
-    return tensor

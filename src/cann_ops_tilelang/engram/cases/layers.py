@@ -1,4 +1,4 @@
-"""The Engram operators' cases."""
+"""The cases of the hash and the gate."""
 
 from collections.abc import Callable
 from functools import partial
@@ -47,13 +47,18 @@ def _forward(
     kv_axes: int = 2,
     zero_rows: bool = False,
     clamp_value: float = 1e-6,
-    **options: bool,
+    images: bool = False,
+    **options: Any,
 ) -> Arguments:
+    """The `kv` of `images` is NaN."""
     hidden_states = torch.randn(tokens, streams, hidden, dtype=DTYPES[dtype])
     kv = torch.randn(tokens, streams + 1, hidden, dtype=DTYPES[dtype])
     if zero_rows:
         hidden_states[0::3, 0] = 0
         kv[1::3, streams - 1] = 0
+    if images:
+        options["image_token_mask"] = torch.rand(tokens) < 0.4
+        kv[options["image_token_mask"]] = torch.nan
     return {
         "hidden_states": hidden_states,
         "kv": kv if kv_axes == 3 else kv.flatten(1),
@@ -68,11 +73,15 @@ def _backward(**parameters: Any) -> Arguments:
     arguments = _forward(**parameters)
     output, *statistics = reference.engram_gate_fwd(**arguments, precision=torch.float32)
     del arguments["eps"]
+    for statistic in statistics if "image_token_mask" in arguments else ():
+        statistic[arguments["image_token_mask"]] = torch.nan
     named = dict(zip(("dot", "gate_score", "rstd_x", "rstd_k"), statistics, strict=True))
     return {"grad_out": torch.randn_like(output), **arguments, **named}
 
 
-def _hash(tokens: int, longest: int = 3, layers: int = 2, tables: int = 8, extreme: bool = False) -> Arguments:
+def _hash(
+    tokens: int, longest: int = 3, layers: int = 2, tables: int = 8, extreme: bool = False, images: bool = False
+) -> Arguments:
     """`extreme` values are negative too, and overflow the products."""
     id_range, multiplier_range = ((-(2**31), 2**31), (-(2**63), 2**63 - 1)) if extreme else ((0, 129280), (1, 2**45))
     vocab_sizes = torch.randint(10**5, 10**7, (layers, longest - 1, tables), dtype=torch.int32)
@@ -84,6 +93,7 @@ def _hash(tokens: int, longest: int = 3, layers: int = 2, tables: int = 8, extre
         "multipliers": torch.randint(*multiplier_range, (layers, longest)),
         "vocab_sizes": vocab_sizes,
         "offsets": sizes.cumsum(1).int() - sizes,
+        **({"image_token_mask": torch.rand(tokens) < 0.4} if images else {}),
     }
 
 
@@ -99,6 +109,7 @@ def _gate_warmup(model: Model, **others: list[bool]) -> list[Parameters]:
         streams=model.streams,
         dtype=model.activations,
         residual=[True, False],
+        images=[False, True],
         **others,
     )
 
@@ -136,6 +147,8 @@ _GATE_CHECKS = [
     everywhere(tokens=19, hidden=7168),
     everywhere(tokens=23, hidden=128, clamp_value=0.5),  # about half of the gates are clamped
     everywhere(tokens=23, hidden=128, residual=False),
+    everywhere(tokens=157, hidden=200, images=True),
+    everywhere("spaced", tokens=23, hidden=128, residual=False, images=True),
     everywhere("spaced", tokens=9, hidden=128),
     everywhere("transposed", tokens=9, hidden=128),
     within_limits(tokens=33, hidden=2 * 32 + 13, streams=3),  # whole vectors and a ragged one
@@ -178,7 +191,10 @@ OPERATORS = [
         streaming=True,
         checks=[*_GATE_CHECKS, everywhere(tokens=23, hidden=128, save_for_backward=False)],
         benchmarks=_GATE_BENCHMARKS,
-        warmup=partial(_gate_warmup, save_for_backward=[True, False]),
+        warmup=lambda model: [
+            *_gate_warmup(model, save_for_backward=[True, False]),
+            *_gate_warmup(model, save_for_backward=[False], inplace=[True]),
+        ],
         limits=[
             *at_most("streams", STREAMS, tokens=2, hidden=8),
             _ascend_width(lambda dtype, _: gate_tiling.forward_width(dtype)),
@@ -239,6 +255,7 @@ OPERATORS = [
             smoke(everywhere(tokens=0)),
             everywhere(tokens=1),
             everywhere(tokens=1001),
+            smoke(everywhere(tokens=300, images=True)),
             smoke(everywhere(tokens=130, extreme=True)),
             everywhere("spaced", tokens=9),
             everywhere("transposed", tokens=9),

@@ -1,0 +1,5 @@
+"""The Engram operators' cases."""
+
+from cann_ops_tilelang.engram.cases import layers, optimizer
+
+OPERATORS = [*layers.OPERATORS, *optimizer.OPERATORS]
