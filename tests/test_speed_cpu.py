@@ -68,7 +68,9 @@ def test_few_tokens(case, device, compare):
 def test_ten_times_the_tokens(case, device, compare):
     operator, calls, sizes, peaks = case.operator, {}, [], []
     for name, tokens in (("tenth", 2048), ("ours", 20480)):
-        arguments = benchmark.repeated_arguments(benchmark.with_tokens(case, tokens), device)
+        sized = benchmark.with_tokens(case, tokens)
+        # The slots of repeated tokens would share their rows.
+        arguments = sized.arguments() if operator.family == "moe" else benchmark.repeated_arguments(sized, device)
         sizes.append(benchmark.traffic(operator, arguments))
         calls[name] = partial(operator.function, **arguments)
         measure = memory_profiles.start_measuring("cpu")

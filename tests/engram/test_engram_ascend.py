@@ -161,5 +161,5 @@ def test_the_optimizers_costs_beside_tile_kernels(capsys):
             ),
         )
     name = "engram_sinkhorn_step_reduce"
-    comparison.measure_case(name, f"engram.{name}", "72x5120", 72, partials=72, hidden=5120)
+    comparison.measure_case(name, f"engram.{name}", "72x5120", 72, shards=72, hidden=5120)
     comparison.conclude(capsys)

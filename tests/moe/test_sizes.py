@@ -41,7 +41,7 @@ def test_sizes_of_groups_and_counts_of_slots(device):
         assert faults_of("normalize_weight", device, tokens=50, topk=size) == []
 
 
-@pytest.mark.parametrize("name", ["expand_to_fused", "reduce_fused"])
+@pytest.mark.parametrize("name", ["expand_to_fused", "reduce_fused", "reduce_fused_backward"])
 def test_widths(name, device):
     for hidden in WIDTHS:
         assert faults_of(name, device, tokens=3, hidden=hidden, experts=4, topk=2, alignment=2, fill="uneven") == []

@@ -7,7 +7,7 @@ from cann_ops_tilelang.moe.mapping import get_fused_mapping
 from cann_ops_tilelang.moe.moe_topk_gate import moe_topk_gate, moe_topk_gate_forward
 from cann_ops_tilelang.moe.moe_topk_gate_backward import moe_topk_gate_backward
 from cann_ops_tilelang.moe.normalize_weight import normalize_weight
-from cann_ops_tilelang.moe.reduction import reduce_fused
+from cann_ops_tilelang.moe.reduction import reduce_fused, reduce_fused_backward
 from cann_ops_tilelang.moe.topk_gate import topk_gate
 
 __all__ = [
@@ -19,5 +19,6 @@ __all__ = [
     "moe_topk_gate_forward",
     "normalize_weight",
     "reduce_fused",
+    "reduce_fused_backward",
     "topk_gate",
 ]

@@ -52,6 +52,21 @@ def reduce_fused(
     return result.detach() if fp8_format else result
 
 
+def reduce_fused_backward(
+    grad: Tensor, x: Tensor, topk_weights: Tensor, token_topk_to_pos: Tensor, pos_to_expert: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Return `(grad_x, grad_weights)` of `reduce_fused` without scales. With `p = token_topk_to_pos[t, k]`:
+
+        grad_x[p]          = topk_weights[t, k] * grad[t]            and 0 for padding
+        grad_weights[t, k] = Σ_d grad[t, d] * x[p, d]                and 0 for an empty slot
+
+    Args:
+        grad: `(tokens, hidden)`, in the dtype of `x`.
+        pos_to_expert: As for `expand_to_fused`.
+    """
+    return _reduce_fused_backward(grad, x, topk_weights, token_topk_to_pos, pos_to_expert)
+
+
 @operator()
 def _reduce_fused(
     call: Call,
@@ -88,27 +103,27 @@ def _reduce_fused_out(
 
 
 @operator(needs_cores=True)
-def _reduce_fused_gradients(
-    call: Call, grad: Tensor, x: Tensor, factors: Tensor, token_topk_to_pos: Tensor, pos_to_slot: Tensor
+def _reduce_fused_backward(
+    call: Call, grad: Tensor, x: Tensor, topk_weights: Tensor, token_topk_to_pos: Tensor, pos_to_expert: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Return the gradients of `x` and of each slot's factor. `pos_to_slot` is negative for a row that no slot has."""
-    check.tensor("grad", grad, (x.dtype,), _check(call, Reduction(x, None, factors, token_topk_to_pos, None), "")[0])
-    check.tensor("pos_to_slot", pos_to_slot, (torch.int32,), x.shape[:1])
-    grad_x, grad_factors = call.empty(x.shape, x.dtype), call.empty(factors.shape, torch.float32)
+    shape, dtype = _check(call, Reduction(x, None, topk_weights, token_topk_to_pos, None), "")
+    check.tensor("grad", grad, (dtype,), shape)
+    check.tensor("pos_to_expert", pos_to_expert, (torch.int32,), x.shape[:1])
+    grad_x, grad_weights = call.empty(x.shape, dtype), call.empty(topk_weights.shape, torch.float32)
     if call.is_real and len(x):  # with no tokens, the expansion only clears the padding
         positions = token_topk_to_pos[:0]
-        expansion.launch(call, x=grad[:0], token_topk_to_pos=positions, pos_to_expert=pos_to_slot, expanded=grad_x)
+        expansion.launch(call, x=grad[:0], token_topk_to_pos=positions, pos_to_expert=pos_to_expert, expanded=grad_x)
     if grad.numel():
         _launch_backward(
             call,
             grad=grad,
             x=x,
-            factors=factors,
+            topk_weights=topk_weights,
             token_topk_to_pos=token_topk_to_pos,
             grad_x=grad_x,
-            grad_factors=grad_factors,
+            grad_weights=grad_weights,
         )
-    return grad_x, grad_factors
+    return grad_x, grad_weights
 
 
 def _check(call: Call, inputs: Reduction, fp8_format: str) -> tuple[tuple[int, int], torch.dtype]:
@@ -137,15 +152,15 @@ def _reduction_gradient(
     rows = x.shape[0]
     # The slots without a row share one more, which is then dropped.
     places = torch.where((token_topk_to_pos >= 0) & (token_topk_to_pos < rows), token_topk_to_pos, rows).long()
-    pos_to_slot = token_topk_to_pos.new_full((rows + 1,), -1).index_fill(0, places.flatten(), 0)[:rows]
+    marks = token_topk_to_pos.new_full((rows + 1,), -1).index_fill(0, places.flatten(), 0)[:rows]
     if scale is None and topk_weights is None:
-        return expansion.expand_to_fused(grad, token_topk_to_pos, pos_to_slot), None, None, None, None
+        return expansion.expand_to_fused(grad, token_topk_to_pos, marks), None, None, None, None
     weights = torch.ones_like(places, dtype=torch.float32) if topk_weights is None else topk_weights
     if scale is None:
-        grad_x, grad_weights = _reduce_fused_gradients(grad, x, weights, token_topk_to_pos, pos_to_slot)
+        grad_x, grad_weights = _reduce_fused_backward(grad, x, weights, token_topk_to_pos, marks)
         return grad_x, None, grad_weights, None, None
     scales = torch.cat([scale, scale.new_zeros(1)])[places]
-    grad_x, grad_factors = _reduce_fused_gradients(grad, x, weights * scales, token_topk_to_pos, pos_to_slot)
+    grad_x, grad_factors = _reduce_fused_backward(grad, x, weights * scales, token_topk_to_pos, marks)
     grad_scale = scale.new_zeros(rows + 1).index_put((places,), grad_factors * weights)[:rows]
     return grad_x, grad_scale, grad_factors * scales, None, None
 

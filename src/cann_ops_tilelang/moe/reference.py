@@ -238,3 +238,19 @@ def reduce_fused(
     else:
         result = total.to(rows.dtype)
     return result if out is None else out.copy_(result)
+
+
+def reduce_fused_backward(
+    grad: Tensor,
+    x: Tensor,
+    topk_weights: Tensor,
+    token_topk_to_pos: Tensor,
+    pos_to_expert: Tensor,
+    *,
+    precision: torch.dtype = torch.float64,
+) -> tuple[Tensor, Tensor]:
+    """See `cann_ops_tilelang.reduce_fused_backward`."""
+    places, rows = token_topk_to_pos.long().remainder(len(x) + 1), torch.cat([x, x.new_zeros(1, x.shape[1])])
+    wide = grad.to(precision)[:, None]
+    grad_x = torch.zeros_like(rows).index_put((places,), (topk_weights[..., None] * wide).to(x.dtype))
+    return grad_x[: len(x)], (rows[places] * wide).sum(2).float()

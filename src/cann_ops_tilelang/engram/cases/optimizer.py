@@ -8,7 +8,17 @@ import torch
 
 from cann_ops_tilelang.engram import engram_sinkhorn as steps
 from cann_ops_tilelang.engram import reference
-from cann_ops_tilelang.evaluation.case import DTYPES, FEW_TOKENS, Arguments, Operator, at_most, everywhere, grid, smoke
+from cann_ops_tilelang.evaluation.case import (
+    DTYPES,
+    FEW_TOKENS,
+    Arguments,
+    Operator,
+    at_most,
+    everywhere,
+    grid,
+    smoke,
+    within_limits,
+)
 
 
 def _momentum(tokens: int, hidden: int, dtype: str = "fp32", buffer: str = "fp32", nesterov: bool = True) -> Arguments:
@@ -28,8 +38,8 @@ def _finalize(**parameters: Any) -> Arguments:
     return _step(**parameters) | {"alpha": 0.7}
 
 
-def _reduce(partials: int | None, hidden: int) -> Arguments:
-    shape = (hidden,) if partials is None else (partials, hidden)
+def _reduce(shards: int | None, hidden: int) -> Arguments:
+    shape = (hidden,) if shards is None else (shards, hidden)
     return {"col_sumsq_partial": torch.rand(shape), "col_sumsq": torch.empty(hidden)}
 
 
@@ -50,7 +60,7 @@ _BALANCING: dict[str, Any] = {
         everywhere("spaced", tokens=9, hidden=256),
         everywhere("transposed", tokens=9, hidden=256),
     ],
-    "benchmarks": [everywhere(tokens=262144, hidden=256), everywhere(tokens=8192, hidden=5120)],
+    "benchmarks": [everywhere(tokens=262144, hidden=256), within_limits(tokens=8192, hidden=5120)],
     "warmup": lambda model: grid(tokens=(*FEW_TOKENS, 100) if model.activations else (), hidden=model.widths),
     "limits": at_most("hidden", steps.COLUMNS, tokens=3),
 }
@@ -87,14 +97,14 @@ OPERATORS = [
         _reduce,
         writes=["col_sumsq"],
         checks=[
-            smoke(everywhere(partials=0, hidden=203)),
-            smoke(everywhere(partials=None, hidden=203)),
-            smoke(everywhere(partials=97, hidden=1100)),
-            everywhere("spaced", partials=3, hidden=256),
-            everywhere("transposed", partials=3, hidden=256),
+            smoke(everywhere(shards=0, hidden=203)),
+            smoke(everywhere(shards=None, hidden=203)),
+            smoke(everywhere(shards=97, hidden=1100)),
+            everywhere("spaced", shards=3, hidden=256),
+            everywhere("transposed", shards=3, hidden=256),
         ],
-        benchmarks=[everywhere(partials=72, hidden=5120)],
-        warmup=lambda model: grid(partials=[2] if model.activations else (), hidden=model.widths),
+        benchmarks=[everywhere(shards=72, hidden=5120)],
+        warmup=lambda model: grid(shards=[2] if model.activations else (), hidden=model.widths),
     ),
     _operator(steps.engram_sinkhorn_finalize, _finalize, results=["out"], **_BALANCING),
 ]

@@ -29,13 +29,13 @@ def backward(
     *,
     grad: Tensor,
     x: Tensor,
-    factors: Tensor,
+    topk_weights: Tensor,
     token_topk_to_pos: Tensor,
     grad_x: Tensor,
-    grad_factors: Tensor,
+    grad_weights: Tensor,
 ) -> None:
-    inputs = (each.contiguous() for each in (grad, x, factors, token_topk_to_pos))
-    sum_rows_backward(x.dtype)(*inputs, grad_x, grad_factors, min(call.cores, len(grad)))
+    inputs = (each.contiguous() for each in (grad, x, topk_weights, token_topk_to_pos))
+    sum_rows_backward(x.dtype)(*inputs, grad_x, grad_weights, min(call.cores, len(grad)))
 
 
 @T.macro
@@ -118,10 +118,10 @@ def sum_rows_backward(dtype: torch.dtype) -> A.PrimFunc:
     def sum_rows_backward(
         grad: T.Tensor((tokens, hidden), element),
         x: T.Tensor((rows, hidden), element),
-        factors: T.Tensor((tokens, topk), "float32"),
+        topk_weights: T.Tensor((tokens, topk), "float32"),
         token_topk_to_pos: T.Tensor((tokens, topk), "int32"),
         grad_x: T.Tensor((rows, hidden), element),
-        grad_factors: T.Tensor((tokens, topk), "float32"),
+        grad_weights: T.Tensor((tokens, topk), "float32"),
         cores: T.int32,
     ) -> None:
         with T.Kernel(cores) as core:
@@ -132,7 +132,7 @@ def sum_rows_backward(dtype: torch.dtype) -> A.PrimFunc:
             T.annotate_buffer_versions({grad_ub: 2, x_ub: 3, dots_ub: 2})
 
             for t in T.Persistent([tokens], cores, core, group_size=1, num_stages=2):
-                T.assume_no_conflict(grad_factors)
+                T.assume_no_conflict(grad_weights)
                 T.copy(grad[t, :], grad_ub[:hidden], l2_cache_ctrl=A.READ_ONCE)
                 with T.SimdVF():
                     A.clear(dots_ub, topk)
@@ -140,13 +140,13 @@ def sum_rows_backward(dtype: torch.dtype) -> A.PrimFunc:
                     T.assume_no_conflict(grad_x, cross=True)
                     row = A.computed_once(token_topk_to_pos[t, k])
                     if row >= 0 and row < rows:
-                        factor = T.alloc_var("float32", factors[t, k])
+                        factor = T.alloc_var("float32", topk_weights[t, k])
                         T.copy(x[row, :], x_ub[:hidden], l2_cache_ctrl=A.READ_ONCE)
                         with T.SimdVF():
                             dot = A.zeros()
                             A.each_step(hidden, _differentiate, dot, A.both(S.vdup(factor, "float32")), grad_ub, x_ub)
                             S.vsts(dots_ub[k], A.total(dot), dist="ONEPT_B32")
                         T.copy(x_ub[:hidden], grad_x[row, :])
-                T.copy(dots_ub[:topk], grad_factors[t, :])
+                T.copy(dots_ub[:topk], grad_weights[t, :])
 
     return sum_rows_backward

@@ -1,5 +1,6 @@
 """The cases of the expert-major layout."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ from cann_ops_tilelang.evaluation.case import (
 from cann_ops_tilelang.moe import reference
 from cann_ops_tilelang.moe.expansion import ROW_BYTES, expand_to_fused, expand_to_fused_with_sf
 from cann_ops_tilelang.moe.mapping import EXPERTS, get_fused_mapping
-from cann_ops_tilelang.moe.reduction import HIDDEN, SLOTS, reduce_fused
+from cann_ops_tilelang.moe.reduction import HIDDEN, SLOTS, reduce_fused, reduce_fused_backward
 
 
 def _mapping(
@@ -71,6 +72,12 @@ def _reduction(
     }
 
 
+def _backward(tokens: int, hidden: int, dtype: str = "bf16", **mapping: Any) -> Arguments:
+    arguments = _expansion(tokens, hidden, dtype, **mapping)
+    x, weights = _rows(len(arguments["pos_to_expert"]), hidden, dtype), torch.rand(arguments["token_topk_to_pos"].shape)
+    return {"grad": arguments.pop("x"), "x": x, "topk_weights": weights, **arguments}
+
+
 def _rows(count: int, hidden: int, dtype: str) -> Tensor:
     return torch.randn(count, hidden, dtype=DTYPES[dtype])
 
@@ -104,6 +111,10 @@ def _row_bytes(backend: str, dtype: str) -> Bound:
 _MAPS = ["pos_to_expert", "pos_to_token", "pos_to_token_topk", "token_topk_to_pos"]
 _MAPS += ["expert_start", "expert_end", "num_tokens_per_expert"]
 _PADDED: dict[str, Any] = {"experts": 11, "topk": 3, "alignment": 4, "fill": "uneven"}
+_REDUCTION_LIMITS = [
+    *at_most("topk", SLOTS, tokens=2, hidden=8),
+    *(each for each in at_most("hidden", HIDDEN, tokens=2, topk=2) if each.backend == "ascend"),
+]
 _ROW_BENCHMARKS = [everywhere(tokens=2048, hidden=2048), everywhere(tokens=2048, hidden=7168, experts=256)]
 
 OPERATORS = [
@@ -198,11 +209,27 @@ OPERATORS = [
         ],
         benchmarks=_ROW_BENCHMARKS,
         warmup=lambda model: grid(tokens=FEW_TOKENS, hidden=model.widths, dtype=model.activations),
-        limits=[
-            *at_most("topk", SLOTS, tokens=2, hidden=8),
-            *(each for each in at_most("hidden", HIDDEN, tokens=2, topk=2) if each.backend == "ascend"),
-        ],
+        limits=_REDUCTION_LIMITS,
         free={"x": ["last size"], "topk_weights": ["none"]},
         differentiable=["x", "topk_weights"],
+    ),
+    Operator(
+        reduce_fused_backward,
+        reference.reduce_fused_backward,
+        _backward,
+        formula=partial(reference.reduce_fused_backward, precision=torch.float32),
+        results=["grad_x", "grad_weights"],
+        tolerance=1e-8,
+        checks=[
+            smoke(everywhere(tokens=0, hidden=200, rows="spare")),
+            smoke(everywhere(tokens=21, hidden=200, **_PADDED)),
+            everywhere(tokens=160, hidden=2056, **_PADDED),
+            everywhere("spaced", tokens=9, hidden=200),
+            everywhere("transposed", tokens=9, hidden=200),
+        ],
+        benchmarks=_ROW_BENCHMARKS[:1],
+        warmup=lambda model: grid(tokens=FEW_TOKENS, hidden=model.widths, dtype=model.activations),
+        limits=_REDUCTION_LIMITS,
+        backward_of=reduce_fused,
     ),
 ]

@@ -26,13 +26,13 @@ def backward(
     *,
     grad: Tensor,
     x: Tensor,
-    factors: Tensor,
+    topk_weights: Tensor,
     token_topk_to_pos: Tensor,
     grad_x: Tensor,
-    grad_factors: Tensor,
+    grad_weights: Tensor,
 ) -> None:
     bypasses_cache = cpu.should_stream(grad_x, x.shape[1] * x.itemsize)
-    tensors = grad, x, factors, token_topk_to_pos, grad_x, grad_factors
+    tensors = grad, x, topk_weights, token_topk_to_pos, grad_x, grad_weights
     sum_rows_backward(x.dtype)(len(grad), 2 * x.nbytes, *tensors, bypasses_cache)
 
 
@@ -100,10 +100,10 @@ def sum_rows_backward(dtype: torch.dtype) -> V.PrimFunc:
         t: T.int64,
         grad: T.Tensor((tokens, hidden), element),
         x: T.Tensor((rows, hidden), element),
-        factors: T.Tensor((tokens, topk), "float32"),
+        topk_weights: T.Tensor((tokens, topk), "float32"),
         token_topk_to_pos: T.Tensor((tokens, topk), "int32"),
         grad_x: T.Tensor((rows, hidden), element),
-        grad_factors: T.Tensor((tokens, topk), "float32"),
+        grad_weights: T.Tensor((tokens, topk), "float32"),
         bypasses_cache: T.int64,
     ) -> None:
         with T.Kernel(1):
@@ -113,12 +113,12 @@ def sum_rows_backward(dtype: torch.dtype) -> V.PrimFunc:
                 next_row = V.keep(T.cast(token_topk_to_pos[0, T.min(t * topk + k + 1, tokens * topk - 1)], "int64"))
                 dot[0] = V.splat(0.0)
                 if row >= 0:
-                    factor = V.splat(factors[t, k])
+                    factor = V.splat(topk_weights[t, k])
                     for d, count in V.vectors(hidden):
                         V.prefetch(x[next_row, d])
                         grads = V.load(grad[t, d], count)
                         dot[0] = V.fma(grads, V.load(x[row, d], count), dot[0])
                         V.store(grad_x[row, d], factor * grads, count, bypasses_cache)
-                grad_factors[t, k] = V.total(dot[0])
+                grad_weights[t, k] = V.total(dot[0])
 
     return sum_rows_backward

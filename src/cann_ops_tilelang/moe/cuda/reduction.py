@@ -25,14 +25,14 @@ def backward(
     *,
     grad: Tensor,
     x: Tensor,
-    factors: Tensor,
+    topk_weights: Tensor,
     token_topk_to_pos: Tensor,
     grad_x: Tensor,
-    grad_factors: Tensor,
+    grad_weights: Tensor,
 ) -> None:
     pack = C.row(x.dtype, x.shape[1]).pack
     grad, x, grad_x = (each.unflatten(1, (-1, pack)) for each in (grad, x, grad_x))
-    sum_rows_backward(x.dtype, pack)(grad, x, factors, token_topk_to_pos, grad_x, grad_factors)
+    sum_rows_backward(x.dtype, pack)(grad, x, topk_weights, token_topk_to_pos, grad_x, grad_weights)
 
 
 @cuda.kernel
@@ -81,17 +81,17 @@ def sum_rows_backward(dtype: torch.dtype, pack: int) -> C.PrimFunc:
     def sum_rows_backward(
         grad: T.Tensor((tokens, packs, pack), element),
         x: T.Tensor((rows, packs, pack), element),
-        factors: T.Tensor((tokens, topk), "float32"),
+        topk_weights: T.Tensor((tokens, topk), "float32"),
         token_topk_to_pos: T.Tensor((tokens, topk), "int32"),
         grad_x: T.Tensor((rows, packs, pack), element),
-        grad_factors: T.Tensor((tokens, topk), "float32"),
+        grad_weights: T.Tensor((tokens, topk), "float32"),
     ) -> None:
         with T.Kernel(C.blocks(tokens, 1), threads=C.THREADS) as block:
             t = C.wide(block)
             grads, values, dot = C.floats(pack), C.floats(pack), C.floats(1)
             sums = C.alloc_sums(2, C.THREADS)  # the slots alternate between the two
             for k in T.serial(topk):
-                row, factor = C.keep(C.wide(token_topk_to_pos[t, k])), C.keep(factors[t, k])
+                row, factor = C.keep(C.wide(token_topk_to_pos[t, k])), C.keep(topk_weights[t, k])
                 dot[0] = 0
                 if row >= 0 and row < rows:
                     for column in T.serial(C.wide(C.thread()), packs, C.THREADS):
@@ -104,6 +104,6 @@ def sum_rows_backward(dtype: torch.dtype, pack: int) -> C.PrimFunc:
                 which = T.cast(k % 2, "int32")
                 C.share_sums(dot, sums, which)
                 if C.thread() == 0:
-                    grad_factors[t, k] = C.total(sums, which)
+                    grad_weights[t, k] = C.total(sums, which)
 
     return sum_rows_backward
