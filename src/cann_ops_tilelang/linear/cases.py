@@ -145,8 +145,11 @@ def _weight_backward_formula(grad_y: Tensor, x: Tensor, psum_num_tokens_per_expe
     return torch.stack([grad_y[rows].float().T @ x[rows].float() for rows in shares]).to(x.dtype)
 
 
-def _warmup(schemes: Any, model: Model, **others: Any) -> list[Parameters]:
-    return grid(tokens=(1, 3, 64), n=[16], k=model.widths, scheme=schemes, dtype=model.dtypes, **others)
+def _warmup(schemes: Any, model: Model, **others: Any) -> Iterator[Parameters]:
+    for call in grid(tokens=(1, 3, 64), n=[16], k=model.widths, scheme=schemes, dtype=model.dtypes, **others):
+        # The converter takes the largest of these that divides the model's widths.
+        side = next((side for side in (128, 64, 32) if call["k"] % side == 0), 128)
+        yield {**call, "block": (side, side)} if call["scheme"] == "fp8-block" else call
 
 
 def _of_each_scheme(**parameters: Any) -> Iterator[Variant]:
