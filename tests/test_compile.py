@@ -217,7 +217,7 @@ import sys
 def on_npu(name, tensor):
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="npu:0")
 
-for operator in cases.operators():
+for operator in (each for each in cases.operators() if "ascend" in each.backends):
     arguments = benchmark.with_tokens(Case(operator, operator.benchmarks[0]), 5).arguments()
     graphs = []
     with FakeTensorMode():
@@ -236,7 +236,9 @@ assert "tilelang" not in sys.modules
 @pytest.mark.level(1)
 def test_every_operator_traces_as_one_graph_on_fake_npu_tensors(python):
     result = python("-c", FAKE_NPU)
-    assert result.stdout.split() == list(cases.OPERATORS), result.stderr
+    assert result.stdout.split() == [each.name for each in cases.operators() if "ascend" in each.backends], (
+        result.stderr
+    )
     assert result.returncode == 0, result.stderr
 
 

@@ -138,7 +138,12 @@ def test_the_rival_in_benchmarks_stays_on_the_device_of_its_inputs(case, device)
 @pytest.mark.benchmark
 @pytest.mark.parametrize(
     ("case", "device"),
-    [for_case(case, on) for on in targets.TARGETS for case in BENCHMARKS if on == "cpu" or case.variant.portable],
+    [
+        for_case(case, on)
+        for on in targets.TARGETS
+        for case in BENCHMARKS
+        if on == "cpu" or (case.variant.portable and targets.backend_of(on) in case.operator.backends)
+    ],
     indirect=["device"],
 )
 def test_speed(case, device, benchmark_case):

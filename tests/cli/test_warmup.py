@@ -91,7 +91,8 @@ def test_the_layers_need_no_other_kernel_at_any_token_count(target, streams, dty
 @each_target
 @pytest.mark.level(1)
 def test_the_operators_need_no_other_kernel_at_any_token_count(target):
-    calls = coverage.calls(cases.operators(), Model([WIDTH], casts=list(map(parse_cast, CASTS))))
+    operators = coverage.select(backend=targets.backend_of(target))
+    calls = coverage.calls(operators, Model([WIDTH], casts=list(map(parse_cast, CASTS))))
     resized = (benchmark.with_tokens(case, tokens) for case in calls for tokens in (0, 2, 16, 129, 1025))
     with targets.running_on(target):
         kernels, refusals = coverage.needs(calls, CPU)

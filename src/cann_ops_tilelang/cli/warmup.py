@@ -70,7 +70,8 @@ def warmup(
             "ngrams": list(map(_parse_ngram, ngrams or ())),
         }
         model = Model(widths, **{name: values for name, values in given.items() if values})
-        calls = coverage.calls(coverage.select(names or (), backward=not forward_only), model)
+        operators = coverage.select(names or (), not forward_only, targets.backend_of(backend.value))
+        calls = coverage.calls(operators, model)
         _require_calls(names or (), calls)
         with targets.running_on(backend.value) as device:
             kernels, refusals = coverage.needs(calls, device)

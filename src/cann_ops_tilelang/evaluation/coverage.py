@@ -32,15 +32,16 @@ class Needs(NamedTuple):
     """Why the back end takes no kernel for some cases."""
 
 
-def select(names: Iterable[str] = (), backward: bool = True) -> list[Operator]:
-    """Return the operators that are named or whose family is, else all."""
+def select(names: Iterable[str] = (), backward: bool = True, backend: str = "cpu") -> list[Operator]:
+    """Return the operators that are named or whose family is, else all for which the back end has kernels."""
     chosen: list[str] = []
     for name in names:
         if name not in cases.OPERATORS and name not in cases.families():
             choices = ", ".join((*sorted(cases.families()), *cases.OPERATORS))
             raise ValueError(f"there is no operator or family {name!r}; choose from {choices}")
         chosen += [each.name for each in cases.operators() if name in (each.name, each.family)]
-    return [operator for operator in cases.operators(chosen) if backward or not operator.backward_of]
+    operators = [operator for operator in cases.operators(chosen) if chosen or backend in operator.backends]
+    return [operator for operator in operators if backward or not operator.backward_of]
 
 
 def calls(operators: Iterable[Operator], model: Model) -> list[Case]:

@@ -44,7 +44,7 @@ def kernels_of(case):
 def family_kernels(family):
     """Map every kernel of a family's portable cases to the case, and tell which of them stream."""
     kernels, streaming = {}, set()
-    for operator in (each for each in cases.operators() if each.family == family):
+    for operator in (each for each in cases.operators() if each.family == family and "cuda" in each.backends):
         for variant in (each for each in (*operator.benchmarks, *operator.checks) if each.portable):
             for width in WIDTHS:
                 case = at_width(Case(operator, variant), width)
@@ -135,6 +135,6 @@ def test_with_compilation_off_the_jit_finds_what_another_process_built(nvcc, pyt
 
 
 def test_every_architecture_gets_the_same_source():
-    for case in benchmark.select(cases.operators(), quick=True):
+    for case in benchmark.select([each for each in cases.operators() if "cuda" in each.backends], quick=True):
         for kernel in kernels_of(at_width(case, WIDTHS[0])) if case.variant.portable else ():
             assert lowering.lower(kernel.definition.trace(), lowering.PASS_CONFIGS, "sm_100a") == kernel.lowered
