@@ -16,6 +16,7 @@ from cann_ops_tilelang.evaluation.case import Case
 pytestmark = pytest.mark.sweep
 
 ARCHITECTURES = ["sm_80", "sm_89", "sm_90a", "sm_100a"]
+OPERATORS = [each for each in cases.operators() if "cuda" in each.backends]
 WIDTHS = 4096, 7168
 SIXTEEN_BYTES = r"(\.global)?(\.nc)?\.(v4\.[bsuf]32|v2\.[bsuf]64)"
 
@@ -44,7 +45,7 @@ def kernels_of(case):
 def family_kernels(family):
     """Map every kernel of a family's portable cases to the case, and tell which of them stream."""
     kernels, streaming = {}, set()
-    for operator in (each for each in cases.operators() if each.family == family and "cuda" in each.backends):
+    for operator in (each for each in OPERATORS if each.family == family):
         for variant in (each for each in (*operator.benchmarks, *operator.checks) if each.portable):
             for width in WIDTHS:
                 case = at_width(Case(operator, variant), width)
@@ -76,7 +77,8 @@ def compile_together(nvcc, architecture, kernels, folder):
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 @pytest.mark.parametrize(
-    "family", [pytest.param(name, marks=pytest.mark.family(name)) for name in sorted(cases.families())]
+    "family",
+    [pytest.param(name, marks=pytest.mark.family(name)) for name in sorted({each.family for each in OPERATORS})],
 )
 def test_every_kernel_compiles_exactly_and_without_spills(family, architecture, nvcc, tmp_path, capsys):
     kernels, streaming = family_kernels(family)
@@ -135,6 +137,6 @@ def test_with_compilation_off_the_jit_finds_what_another_process_built(nvcc, pyt
 
 
 def test_every_architecture_gets_the_same_source():
-    for case in benchmark.select([each for each in cases.operators() if "cuda" in each.backends], quick=True):
+    for case in benchmark.select(OPERATORS, quick=True):
         for kernel in kernels_of(at_width(case, WIDTHS[0])) if case.variant.portable else ():
             assert lowering.lower(kernel.definition.trace(), lowering.PASS_CONFIGS, "sm_100a") == kernel.lowered
