@@ -12,17 +12,22 @@ task_lint() {
   mypy
 }
 
-# The tests that need no device, level 1 on the CPU's fastest instruction set, and the simulators' counts
-# against their baselines.
-task_cpu() {
-  scripts/run_test.sh --backend cpu "${simulators[@]}"
-  OPS_TILELANG_TEST_LEVEL=1 scripts/run_test.sh --from-level 1 --backend cpu -K 'not avx2|portable'
-  python -m pytest --run-benchmark --require-baselines -m benchmark "${simulators[@]}" --numprocesses auto --dist worksteal
+check_counts() {
+  python -m pytest --run-benchmark --require-baselines -m "$1" "${simulators[@]}" --numprocesses auto --dist worksteal
 }
 
-# Every case and every tile's edge in both simulators. Each further kernel takes seconds to build.
+# The tests that need no device; level 1 on the CPU's fastest instruction set, and its smoke tests on the others; and
+# the simulators' counts of each operator's first benchmark.
+task_cpu() {
+  scripts/run_test.sh --backend cpu "${simulators[@]}"
+  OPS_TILELANG_TEST_LEVEL=1 scripts/run_test.sh --from-level 1 --backend cpu -K 'not avx2|portable' -K test_smoke_on
+  check_counts 'benchmark and not further'
+}
+
+# Every case, every tile's edge and the other benchmarks in both simulators. Each further kernel takes seconds to build.
 task_simulators() {
   OPS_TILELANG_TEST_LEVEL=1 scripts/run_test.sh --from-level 1 "${simulators[@]}"
+  check_counts further
 }
 
 task_wheel() (

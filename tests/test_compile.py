@@ -73,8 +73,9 @@ def test_opcheck(operator, tokens, monkeypatch):
     assert set(torch.library.opcheck(registered, passed).values()) == {"SUCCESS"}
 
 
-@each_operator
-@pytest.mark.level(1)
+@pytest.mark.parametrize(
+    "operator", [for_operator(each, level=1 if each.writes or each.updates else 2) for each in cases.operators()]
+)
 def test_fixed_shapes(operator, assert_same):
     compiled, counter = counted(operator.function, dynamic=False)
     with torch.inference_mode():
@@ -89,6 +90,7 @@ def test_fixed_shapes(operator, assert_same):
 
 
 @each_operator
+@pytest.mark.level(1)
 def test_symbolic_token_counts(operator, assert_same):
     compiled, counter = counted(operator.function, dynamic=True)
     graphs = set()
@@ -99,6 +101,7 @@ def test_symbolic_token_counts(operator, assert_same):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.level(1)
 def test_a_training_step_is_one_graph(dynamic, assert_same):
     def step(x, kv, weight_hidden, weight_embed, grad_weight_hidden, grad_weight_embed):
         streams = x.new_empty(x.shape[0], 4, x.shape[1])
@@ -126,6 +129,7 @@ def test_a_training_step_is_one_graph(dynamic, assert_same):
 
 
 @pytest.mark.parametrize("as_bytes", [False, True])
+@pytest.mark.level(1)
 def test_supplied_buffers_are_filled_and_returned(as_bytes, assert_same):
     def cast(x, data, sf):
         return ops.per_token_cast(x, "e4m3", 32, round_sf=True, use_packed_ue8m0=True, out=(data, sf))

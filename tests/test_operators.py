@@ -8,9 +8,10 @@ import cann_ops_tilelang
 from cann_ops_tilelang import config
 from cann_ops_tilelang.evaluation import benchmark, cases, checking, compare, targets
 from cann_ops_tilelang.evaluation.case import Case, map_tensors
-from cann_ops_tilelang.testing.params import for_case, for_operator
+from cann_ops_tilelang.testing.params import for_case, for_operator, is_like_a_smoke_test
 
 CPU = torch.device("cpu")
+OTHER_ISAS = "avx2", "portable"
 CHECKS = cases.checks()
 OPERATORS = cases.operators()
 BENCHMARKS = benchmark.select(OPERATORS, quick=False)
@@ -18,11 +19,10 @@ each_operator = pytest.mark.parametrize("operator", list(map(for_operator, OPERA
 
 
 def on_the_cpu():
-    """Level 0 has every case on the fastest instruction set, and the smoke tests on the others."""
     for case in CHECKS:
-        yield for_case(case, isa=None)
-        for name in ("avx2", "portable"):
-            yield for_case(case, level=0 if case.variant.is_smoke_test else 2 if case.variant.portable else 1, isa=name)
+        yield for_case(case, level=0 if is_like_a_smoke_test(case) else 1, isa=None)
+        if not case.variant.is_smoke_test:
+            yield from (for_case(case, level=2 if case.variant.portable else 1, isa=name) for name in OTHER_ISAS)
 
 
 def on_ascend():
@@ -65,6 +65,16 @@ def test_every_public_operator_is_in_the_list():
 def test_cpu(case, device, isa, use_isa, seed):
     if isa:
         use_isa(isa)
+    assert checking.case_faults(case, device, seed) == []
+
+
+@pytest.mark.parametrize(
+    ("case", "device", "isa"),
+    [for_case(case, level=1, isa=name) for case in CHECKS if case.variant.is_smoke_test for name in OTHER_ISAS],
+    indirect=["device"],
+)
+def test_smoke_on_other_instruction_sets(case, device, isa, use_isa, seed):
+    use_isa(isa)
     assert checking.case_faults(case, device, seed) == []
 
 
@@ -135,16 +145,17 @@ def test_the_rival_in_benchmarks_stays_on_the_device_of_its_inputs(case, device)
     assert all(output.is_meta for output in outputs.values())
 
 
+def measured():
+    for on in targets.TARGETS:
+        for case in BENCHMARKS:
+            if on != "cpu" and not (case.variant.portable and targets.backend_of(on) in case.operator.backends):
+                continue
+            own = for_case(case, on)
+            is_first = case.variant is case.operator.benchmarks[0]
+            yield own if is_first else pytest.param(*own.values, id=own.id, marks=[*own.marks, pytest.mark.further])
+
+
 @pytest.mark.benchmark
-@pytest.mark.parametrize(
-    ("case", "device"),
-    [
-        for_case(case, on)
-        for on in targets.TARGETS
-        for case in BENCHMARKS
-        if on == "cpu" or (case.variant.portable and targets.backend_of(on) in case.operator.backends)
-    ],
-    indirect=["device"],
-)
+@pytest.mark.parametrize(("case", "device"), list(measured()), indirect=["device"])
 def test_speed(case, device, benchmark_case):
     benchmark_case(case, device)

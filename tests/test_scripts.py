@@ -71,9 +71,10 @@ def test_any_failing_stage_fails_the_whole(script, command, failing):
     assert not any("--run-benchmark" in call for call in calls)
 
 
-def test_the_counts_guard_the_cpu_task(script):
-    assert script("run_ci.sh", "cpu")[0] == 0
-    assert script("run_ci.sh", "cpu", statuses="run-benchmark.*ascend-sim=1")[0] == 1
+@pytest.mark.parametrize("task", ["cpu", "simulators"])
+def test_the_counts_guard_the_task(task, script):
+    assert script("run_ci.sh", task)[0] == 0
+    assert script("run_ci.sh", task, statuses="run-benchmark.*ascend-sim=1")[0] == 1
 
 
 def test_the_npu_task_runs_under_both_targets(script):

@@ -69,7 +69,8 @@ def test_forward_and_backward_are_one_graph_each(dynamic):
     assert "cann_ops_tilelang::final_gradient" not in backward  # it would copy every gradient
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float32, marks=pytest.mark.level(1))], ids=str)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float32, marks=pytest.mark.level(2))], ids=str)
+@pytest.mark.level(1)
 def test_inductor_compiles_training_and_inference(dtype):
     def block(x, kv):
         residual = gate(nn.mhc_expand(nn.fake_quantize(x)), kv)
@@ -125,6 +126,7 @@ def test_a_model_can_be_copied_and_cast():
 
 
 @pytest.mark.parametrize("steps", [8, pytest.param(300, marks=pytest.mark.sweep)])
+@pytest.mark.level(1)
 def test_the_examples_loss_follows_plain_pytorchs(steps):
     ours, plain = (torch.tensor(example["train"](example[kind], steps)[0]) for kind in ("Model", "PlainModel"))
     assert ours[-1] < 0.7 * ours[0]

@@ -96,6 +96,7 @@ def test_a_weight_that_is_not_finite_is_located(scheme, value, tmp_path, target)
     ("scheme", "dtype", "value", "stored"),
     [("mxfp4", "fp16", 60000, 49152), ("mxfp8", "fp16", 65504, 57344), ("mxfp4", "bf16", 3.3e38, 1.5 * 2.0**127)],
 )
+@pytest.mark.level(1)
 def test_a_weight_is_not_rounded_out_of_its_dtype(scheme, dtype, value, stored, tmp_path, target):
     x = torch.full((2, 32), value, dtype=torch.float16 if dtype == "fp16" else torch.bfloat16)
     report = checkpoint.quantize(save(tmp_path / "source", {UP: x}), target, scheme)

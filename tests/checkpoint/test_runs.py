@@ -53,6 +53,7 @@ checkpoint.quantize(*sys.argv[1:], "mxfp8", progress=progress)
 """
 
 
+@pytest.mark.level(1)
 def test_a_killed_run_leaves_no_model_and_resumes_to_the_same_bytes(source, target, tmp_path, python):
     assert python("-c", KILLED, source, target).returncode == -signal.SIGKILL
     assert {path.name for path in target.iterdir()} == {".unfinished", shard_name(0)}

@@ -41,6 +41,7 @@ def copy_expected_to_results(directory):
         shutil.copy(path, path.with_name(path.name.replace("expected", "result")))
 
 
+@pytest.mark.level(1)
 def test_the_documented_commands_start(python):
     script = Path(sys.executable).with_name("ops-tilelang")
     assert "golden" in subprocess.run([script, "--help"], check=True, capture_output=True, text=True).stdout
@@ -48,6 +49,7 @@ def test_the_documented_commands_start(python):
     assert (result.returncode, result.stdout) == (0, "1 passed, 0 failed\n")
 
 
+@pytest.mark.level(1)
 def test_a_failure_reaches_the_status_of_the_process(python, tmp_path):
     run("golden", "generate", *ONE_CASE, "--directory", tmp_path)
     result = python("-m", "cann_ops_tilelang", "golden", "compare", "--directory", tmp_path)
@@ -105,6 +107,7 @@ class TestCheck:
         result = run("check", "--case", "no such label")
         assert (result.exit_code, result.stdout) == (1, "Nothing was compared.\n0 passed, 0 failed\n")
 
+    @pytest.mark.level(1)
     def test_only_the_dtype_asked_for_is_launched(self, wrap):
         seen = set()
         wrap("dynamic_mx_quant", lambda function, **arguments: seen.add(arguments["x"].dtype) or function(**arguments))
@@ -198,6 +201,7 @@ class TestGolden:
 
 
 class TestBench:
+    @pytest.mark.level(1)
     def test_json_has_consistent_figures(self):
         report = json.loads(run("bench", "engram_fused_weight", "--json").stdout)
         (row,) = report["results"]

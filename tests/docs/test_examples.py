@@ -115,7 +115,7 @@ def test_command_line(page, user_folder):
             Path(output).write_text(result.stdout)
 
 
-@pytest.mark.level(1)
+@pytest.mark.level(2)
 def test_torchrun(user_folder, python):
     (arguments,) = (words[1:] for _, words, _ in commands("docs/checkpoints.md") if words[0] == "torchrun")
     result = python("-m", "torch.distributed.run", "--local-addr=127.0.0.1", *arguments, GLOO_SOCKET_IFNAME="lo")

@@ -8,6 +8,7 @@ import torch
 import cann_ops_tilelang as ops
 from cann_ops_tilelang.evaluation import cases, golden
 from cann_ops_tilelang.evaluation.case import Case, everywhere
+from cann_ops_tilelang.testing.params import for_case, is_like_a_smoke_test
 
 MX = cases.OPERATORS["dynamic_mx_quant"]
 SMALL = Case(MX, everywhere(shape=(8, 32), fmt="e4m3", dtype="fp16"))
@@ -52,13 +53,21 @@ def folder(tmp_path):
     return folder
 
 
-@pytest.mark.parametrize("name", cases.OPERATORS)
-def test_the_files_hold_all_that_a_driver_needs(name, tmp_path):
-    dense = [case for case in cases.checks([name]) if case.variant.layout == "dense"]
-    for case in (dense[0], dense[-1], *[case for case in dense if "-col" in case.label][:1]):
-        folder = golden.generate(case, tmp_path, seed=0)
-        drive(folder)
-        assert golden.faults(folder) == []
+def driven():
+    """Yield each operator's first and last dense case, one with column-major scales, and its last smoke test."""
+    for name in cases.OPERATORS:
+        dense = [case for case in cases.checks([name]) if case.variant.layout == "dense"]
+        by_column = [case for case in dense if "-col" in case.label]
+        smoke = [case for case in dense if case.variant.is_smoke_test]
+        for case in {case.id: case for case in (dense[0], dense[-1], *by_column[:1], *smoke[-1:])}.values():
+            yield for_case(case, level=0 if is_like_a_smoke_test(case) else 1)
+
+
+@pytest.mark.parametrize(("case", "device"), list(driven()), indirect=["device"])
+def test_the_files_hold_all_that_a_driver_needs(case, device, tmp_path):
+    folder = golden.generate(case, tmp_path, seed=0)
+    drive(folder)
+    assert golden.faults(folder) == []
 
 
 def test_no_two_cases_share_a_folder():

@@ -55,12 +55,14 @@ def pair_of(name):
 
 @each_function
 @pytest.mark.level(1, backend="ascend-sim")
+@pytest.mark.level(1, backend="cuda-sim")
 def test_gradients_match_float64(name, device):
     assert_matches_float64(*pair_of(name), inputs_of(name), device)
 
 
 @each_function
-@pytest.mark.parametrize("streams", [4, pytest.param(3, marks=pytest.mark.level(1))])
+@pytest.mark.parametrize("streams", [4, pytest.param(3, marks=pytest.mark.level(2))])
+@pytest.mark.level(1)
 def test_gradients_in_fp32(name, streams):
     assert_matches_float64(*pair_of(name), inputs_of(name, dtype=FP32, streams=streams, hidden=77))
 

@@ -54,6 +54,7 @@ def logits_and_gradients(model, ids):
 
 
 @each_stream_count
+@pytest.mark.level(1)
 def test_logits_and_gradients_are_the_same_in_fp32(streams):
     ids = torch.randint(99, (2, 21))
     patched, plain = (logits_and_gradients(model, ids) for model in models(streams))
@@ -63,6 +64,7 @@ def test_logits_and_gradients_are_the_same_in_fp32(streams):
 
 
 @each_stream_count
+@pytest.mark.level(1)
 def test_in_bf16_the_patched_model_is_as_near_to_fp32_as_the_plain_one(streams, tmp_path):
     models(streams)[1].save_pretrained(tmp_path)
     load = partial(transformers.DeepseekV4ForCausalLM.from_pretrained, tmp_path, dtype=torch.bfloat16)
@@ -78,6 +80,7 @@ def test_in_bf16_the_patched_model_is_as_near_to_fp32_as_the_plain_one(streams, 
 
 
 @each_stream_count
+@pytest.mark.level(1)
 def test_the_same_tokens_are_generated(streams):
     ids = torch.randint(2, 99, (2, 5))
     options = {"attention_mask": torch.ones_like(ids), "min_new_tokens": 12, "max_new_tokens": 12, "do_sample": False}
@@ -85,6 +88,7 @@ def test_the_same_tokens_are_generated(streams):
     assert torch.equal(patched, plain)
 
 
+@pytest.mark.level(1)
 def test_every_mix_goes_through_the_kernels():
     with torch.profiler.profile() as trace:
         models()[0](torch.randint(99, (1, 3)))
@@ -95,6 +99,7 @@ def test_every_mix_goes_through_the_kernels():
 
 
 @pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
+@pytest.mark.level(1)
 def test_transformers_own_checkpointing_and_recorded_states_still_work():
     ids, (patched, plain) = torch.randint(99, (2, 9)), models()
     states = [model(ids, output_hidden_states=True).hidden_states for model in (patched, plain)]
@@ -103,6 +108,7 @@ def test_transformers_own_checkpointing_and_recorded_states_still_work():
     assert_all_close(logits_and_gradients(patched, ids), logits_and_gradients(plain, ids), 1e-8)
 
 
+@pytest.mark.level(1)
 def test_the_state_and_other_models_are_unchanged(tmp_path):
     model, other = models()[1], models()[1]
     before = model.state_dict(keep_vars=True)

@@ -184,6 +184,7 @@ def test_stochastic_rounding_is_unbiased(fmt, value, neighbours):
     fill=st.sampled_from(["wide", "special"]),
     name=st.sampled_from(["per_block_cast", "per_block_cast_with_precomputed_sf", "cast_back"]),
 )
+@pytest.mark.level(1)
 def test_any_shape_and_block_height(shape, height, kind, fill, name):
     torch.manual_seed(height)
     operator, (fmt, width, scales) = cases.OPERATORS[name], kind

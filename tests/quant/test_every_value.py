@@ -52,6 +52,7 @@ def blocks_of_every_value(dtype):
     ],
     ids=lambda value: value if isinstance(value, str) else ",".join(map(str, value.values())),
 )
+@pytest.mark.level(1)
 def test_mx_encoders(fmt, options, dtype, encoder_device, assert_same):
     x = blocks_of_every_value(dtype).view(-1, 2048)
     options = {"dst_type": TYPE_NUMBERS[fmt], **options}
@@ -68,13 +69,16 @@ def test_mx_encoders_off_the_last_axis(fmt, dtype, device, assert_same):
 
 @pytest.mark.parametrize("round_sf", [False, True])
 @pytest.mark.parametrize("fmt", ["e4m3", "e2m1"])
+@pytest.mark.level(1)
 def test_block_encoders(fmt, round_sf, encoder_device, assert_same):
     x = blocks_of_every_value(torch.bfloat16).view(-1, 2048)
     actual = ops.per_token_cast(x.to(encoder_device), fmt, 32, round_sf=round_sf)
     assert_same(actual, reference.per_token_cast(x, fmt, 32, round_sf=round_sf))
 
 
-@each_dtype
+@pytest.mark.parametrize(
+    "dtype", [torch.bfloat16, pytest.param(torch.float16, marks=pytest.mark.level(1))], ids=["bf16", "fp16"]
+)
 @pytest.mark.parametrize("fmt", ["e4m3", "e2m1"])
 def test_given_scales(fmt, dtype, each_isa, assert_same):
     """Powers of two up to 2^±95 keep bf16 in 16-bit lanes. The other scales do not."""
@@ -102,6 +106,7 @@ def test_each_value_among_usual_ones(fmt, each_isa, assert_same):
 
 
 @pytest.mark.parametrize("fmt", ["e4m3", "e5m2"])
+@pytest.mark.level(1)
 def test_each_code_and_each_small_value_among_usual_ones(fmt, each_isa, assert_same):
     y, number = each_alone(torch.arange(256).to(torch.uint8), 0x40), TYPE_NUMBERS[fmt]
     mxscale = torch.tensor([32, 222], dtype=torch.uint8).repeat(256, 1, 1)
@@ -160,6 +165,7 @@ def test_every_finite_code_cast_again_far_below_its_blocks_maximum(factor, asser
 
 @pytest.mark.parametrize("out_dtype", [torch.bfloat16, torch.float16, torch.float32], ids=["bf16", "fp16", "fp32"])
 @pytest.mark.parametrize("fmt", TYPE_NUMBERS)
+@pytest.mark.level(1)
 def test_every_code_under_every_scale(fmt, out_dtype, encoder_device, assert_same):
     y = torch.arange(256).to(torch.uint8).repeat(256, 1)
     mxscale = torch.arange(256).to(torch.uint8)[:, None, None].repeat(1, 8 if "m1" in fmt or "e1" in fmt else 4, 2)

@@ -44,6 +44,7 @@ def assert_matches(vector, results):
 @each_vector
 @pytest.mark.level(1, backend="ascend-sim")
 @pytest.mark.level(1, backend="cuda-sim")
+@pytest.mark.level(1, backend="cpu")
 def test_vectors(vector, device):
     """The outputs start dirty, so padding that is not written shows."""
     fences = Fences()

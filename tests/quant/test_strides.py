@@ -48,6 +48,7 @@ beyond_the_cpu = [pytest.mark.level(2, backend="ascend-sim"), pytest.mark.level(
 
 
 @pytest.mark.parametrize("kind", [pytest.param(kind, marks=beyond_the_cpu) for kind in CASES])
+@pytest.mark.level(1, backend="cpu")
 def test_inputs_mean_the_same_under_any_strides(kind, device):
     for case in CASES[kind]:
         operator, arguments = case.operator, case.arguments()

@@ -200,7 +200,7 @@ def test_the_further_tables(measured):
     result.stdout.fnmatch_lines(["new *8.0 GB/s, speedup=3", "a5/cast: 3.00× speed-up, 4.00 µs, 8.0 GB/s"])
 
 
-@pytest.mark.level(1)
+@pytest.mark.level(2)
 def test_workers_share_the_output_but_may_not_time_the_cpu(project, measured):
     project.write("tests/test_cpu.py", GIVEN.format(backend="cpu"))
     output = project.write("results.jsonl", "{}\n")

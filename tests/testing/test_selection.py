@@ -58,6 +58,7 @@ def test_draw(name, seed, worker_id):
 """
 
 
+@pytest.mark.level(1)
 def test_a_seed_gives_the_same_data_on_any_worker_and_in_any_order(project):
     project.write("test_it.py", SEEDED)
 

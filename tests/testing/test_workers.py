@@ -39,10 +39,11 @@ def assert_the_slow_test_was_stopped(project):
     "first",
     [
         pytest.param("def test_bad(): wait_for_the_other(); assert False", id="call"),
-        pytest.param("def test_bad(broken): pass", id="setup", marks=pytest.mark.level(1)),
+        pytest.param("def test_bad(broken): pass", id="setup", marks=pytest.mark.level(2)),
         pytest.param("def test_bad(): wait_for_the_other(); os._exit(3)", id="crash"),
     ],
 )
+@pytest.mark.level(1)
 def test_a_failure_on_one_worker_stops_the_others(project, first):
     project.write("test_it.py", TWO.format(first=first))
     result = project.run("-n2", "-x")
@@ -51,7 +52,7 @@ def test_a_failure_on_one_worker_stops_the_others(project, first):
     assert_the_slow_test_was_stopped(project)
 
 
-@pytest.mark.level(1)
+@pytest.mark.level(2)
 def test_workers_leave_an_interrupt_to_the_controller(project):
     first = "def test_ignores(): import signal; assert signal.getsignal(signal.SIGINT) == signal.SIG_IGN"
     project.write("test_it.py", TWO.format(first=first))
@@ -66,7 +67,7 @@ def test_workers_leave_an_interrupt_to_the_controller(project):
     assert_the_slow_test_was_stopped(project)
 
 
-@pytest.mark.level(1)
+@pytest.mark.level(2)
 def test_workers_take_the_devices_in_turn(project, monkeypatch):
     monkeypatch.setattr(devices, "faults", lambda backend: [])
     monkeypatch.setenv("ASCEND_RT_VISIBLE_DEVICES", "5, 7")
@@ -90,6 +91,7 @@ def test_the_devices_come_from_the_variable_or_npu_smi(tmp_path, monkeypatch):
     assert devices.npus() == ["3"]
 
 
+@pytest.mark.level(1)
 def test_a_device_that_does_not_start_is_reported_once_before_any_test(project, monkeypatch):
     project.write("driver/torch_npu.py", "raise RuntimeError('the device is out of order')")
     monkeypatch.setenv("PYTHONPATH", str(project.path / "driver"), prepend=os.pathsep)

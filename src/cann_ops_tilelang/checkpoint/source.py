@@ -90,7 +90,10 @@ def download(name: str | os.PathLike[str], subfolder: str = "", **options: Any) 
     if not isinstance(name, str) or name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise FileNotFoundError(f"there is no folder {name}")
     inside = f"{subfolder}/" if subfolder else ""
-    patterns = {"allow_patterns": [f"{inside}*"], "ignore_patterns": [inside + each for each in _OTHER_FORMATS]}
+    patterns: dict[str, Any] = {
+        "allow_patterns": [f"{inside}*"],
+        "ignore_patterns": [inside + each for each in _OTHER_FORMATS],
+    }
     try:
         return Path(snapshot_download(name, **patterns | options))
     except Exception as error:  # those of the hub and of its HTTP client have no common class

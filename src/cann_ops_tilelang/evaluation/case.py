@@ -32,7 +32,7 @@ class Variant:
     portable: bool = True
     """Whether every back end takes it. If not, the operator's `limits` say which refuse it."""
     is_smoke_test: bool = False
-    """Whether the default tests run it in the simulators and with each instruction set, where a build is dear."""
+    """Whether the default tests run it on every back end. On the CPU they add the variants that share its options."""
 
 
 def everywhere(layout: Layout = "dense", **parameters: Any) -> Variant:

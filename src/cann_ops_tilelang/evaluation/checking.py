@@ -12,6 +12,8 @@ from cann_ops_tilelang.evaluation.case import Arguments, Case, Layout, Operator,
 from cann_ops_tilelang.evaluation.fences import Fences
 from cann_ops_tilelang.runtime.call import choose_backend
 
+Outputs = dict[str, Tensor | None]
+
 _MATMUL_TOLERANCE = 1e-6
 
 
@@ -19,7 +21,7 @@ class WrongResult(Exception):
     """An operator disagreed with its reference."""
 
 
-def expected_outputs(operator: Operator, arguments: Arguments) -> dict[str, Tensor | None]:
+def expected_outputs(operator: Operator, arguments: Arguments) -> Outputs:
     """Run the reference. `arguments` stay as they are."""
     own = map_tensors(lambda name, tensor: tensor.clone() if operator.changes(name) else tensor, arguments)
     return operator.outputs(own, operator.reference(**own))
@@ -38,14 +40,14 @@ def case_faults(case: Case, device: torch.device, seed: int = 0) -> list[str]:
 def result_faults(case: Case, device: torch.device, seed: int = 0) -> list[str]:
     """Return what is wrong with a case's results: on the CPU also when the call is replayed, on this and other data."""
     operator, layout, arguments = case.operator, case.variant.layout, case.arguments(seed)
-    found = faults(operator, arguments, device, layout)
+    expected = expected_outputs(operator, arguments)
+    found = faults(operator, arguments, device, layout, expected)
     if found or _backend_of(device) != "cpu":
         return found
     # The CPU records this second call, and replays it from the third on.
     _call(operator, arguments, device, layout, Fences())
-    repeated = (
-        fault for each in (case.arguments(seed + 1), arguments) for fault in faults(operator, each, device, layout)
-    )
+    repeated = faults(operator, case.arguments(seed + 1), device, layout)
+    repeated += faults(operator, arguments, device, layout, expected)
     return [f"when the call is repeated, {fault}" for fault in repeated]
 
 
@@ -55,7 +57,7 @@ def _backend_of(device: torch.device) -> str:
 
 def _call(
     operator: Operator, arguments: Arguments, device: torch.device, layout: Layout, fences: Fences
-) -> tuple[Arguments, dict[str, Tensor | None]]:
+) -> tuple[Arguments, Outputs]:
     """Return the copies that the operator was called on, and its outputs."""
 
     def place(name: str, tensor: Tensor) -> Tensor:
@@ -68,7 +70,13 @@ def _call(
         return placed, operator.outputs(placed, operator.function(**placed))
 
 
-def faults(operator: Operator, arguments: Arguments, device: torch.device, layout: Layout = "dense") -> list[str]:
+def faults(
+    operator: Operator,
+    arguments: Arguments,
+    device: torch.device,
+    layout: Layout = "dense",
+    expected: Outputs | None = None,
+) -> list[str]:
     """Run an operator on fenced copies of CPU arguments, with dirty outputs, and return all that it got wrong."""
     if operator.multiplies and device.type != "cpu":
         operator = dataclasses.replace(operator, tolerance=_MATMUL_TOLERANCE)
@@ -76,8 +84,8 @@ def faults(operator: Operator, arguments: Arguments, device: torch.device, layou
     placed, outputs = _call(operator, arguments, device, layout, fences)
     actual = {name: compare.on_cpu(output) for name, output in outputs.items() if output is not None}
     found = [
-        compare.judge(operator, arguments, name, actual.get(name), expected)
-        for name, expected in expected_outputs(operator, arguments).items()
+        compare.judge(operator, arguments, name, actual.get(name), wanted)
+        for name, wanted in (expected or expected_outputs(operator, arguments)).items()
     ]
     for (name, before), (_, after) in zip(tensors(arguments), tensors(placed), strict=True):
         if not operator.changes(name) and not torch.equal(compare.bits(before), compare.bits(after).cpu()):

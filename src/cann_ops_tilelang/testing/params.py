@@ -7,6 +7,20 @@ import pytest
 
 from cann_ops_tilelang.evaluation.case import Case, Operator, fields
 
+# The CPU's kernels take these at run time, as they do every float.
+_SIZES_AND_VALUES = "tokens", "hidden", "width", "shape", "fill", "layout"
+
+
+def is_like_a_smoke_test(case: Case) -> bool:
+    """Tell whether a case differs from a smoke test only in sizes and values, and so needs no further CPU kernel."""
+
+    def options(own: Case) -> list[str]:
+        chosen = {name: value for name, value in own.parameters.items() if not isinstance(value, float)}
+        return sorted(fields(chosen | dict.fromkeys(_SIZES_AND_VALUES)))
+
+    smoke = (Case(case.operator, variant) for variant in case.operator.checks if variant.is_smoke_test)
+    return options(case) in map(options, smoke)
+
 
 def param_id(params: Mapping[str, Any]) -> str:
     """Return `name=value,` for each value but `None`. The last comma lets `-K hidden=128,` leave out 1280."""

@@ -26,6 +26,7 @@ print(count() - start)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
+@pytest.mark.level(1)
 def test_kernels_use_pytorchs_threads_and_no_others(python):
     result = python("-c", THREADS)
     assert result.stdout.split() == ["0", "4", "4"], result.stderr
@@ -39,6 +40,7 @@ def test_an_unknown_instruction_set_is_an_error(monkeypatch):
         ops.per_token_cast(x, "e4m3", 128)
 
 
+@pytest.mark.level(1)
 def test_flushing_denormals_changes_no_result_and_stays_set(assert_same):
     x = torch.randn(4, 64) * 2.0**-130
     expected = reference.dynamic_mx_quant(x)

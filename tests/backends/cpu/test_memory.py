@@ -71,6 +71,7 @@ def test_results_of_neighbouring_sizes_settle_on_their_mappings():
     assert set(memory._idle) == set(settled)
 
 
+@pytest.mark.level(1)
 def test_ten_thousand_calls_of_changing_shapes_leave_memory_flat():
     """No shape comes twice. One call in fifty has a pooled result, and those keep growing."""
     values = torch.randn(16 * MIB, dtype=torch.bfloat16)
