@@ -82,6 +82,16 @@ def test_the_cpu_refuses_a_position_outside_the_table(wrong, offset):
     assert (query == 1).all()
 
 
+def test_each_step_of_decoding_takes_its_own_row(assert_same):
+    table = eighths(7, 64)
+    for offset in range(7):
+        query = eighths(1, 3, 64).bfloat16()
+        expected = nn.reference.rope(query, table, offset=offset)
+        assert_same(nn.rope(query, table, offset=offset), expected)
+        apply_rotary(query, table, seqlen_offset=offset)
+        assert_same(query, expected)
+
+
 @on_accelerators
 def test_an_accelerator_takes_the_nearest_row(device, assert_same):
     query, table = eighths(4, 1, 64).bfloat16(), eighths(5, 64)

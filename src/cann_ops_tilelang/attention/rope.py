@@ -77,7 +77,26 @@ def apply_rotary(
         interleaved: Pair neighbouring columns. It is the opposite of `is_neox`.
         seqlen_offset: Added to every position.
     """
+    if positions is None:
+        cos_sin_cache, seqlen_offset = rows_in_use(query, cos_sin_cache, seqlen_offset)
     _apply_rotary(query, cos_sin_cache, key, positions, interleaved, conjugate, seqlen_offset)
+
+
+def rows_in_use(x: Tensor, cos_sin_cache: Tensor, offset: int) -> tuple[Tensor, int]:
+    """Return the rows of the table that `x` needs, and offset 0. The CPU can then replay each step of decoding.
+
+    Arguments that the operator would refuse are left as they are.
+    """
+    if torch.compiler.is_compiling() or not (isinstance(x, Tensor) and isinstance(cos_sin_cache, Tensor)):
+        return cos_sin_cache, offset
+    if (
+        type(offset) is int
+        and x.ndim > 2
+        and cos_sin_cache.ndim == 2
+        and 0 < offset <= len(cos_sin_cache) - x.shape[-3]
+    ):
+        return cos_sin_cache[offset : offset + x.shape[-3]], 0
+    return cos_sin_cache, offset
 
 
 @operator("query_out", "key_out")

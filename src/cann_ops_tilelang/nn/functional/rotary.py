@@ -31,7 +31,9 @@ def rope(
     if not isinstance(interleaved, bool):
         raise TypeError(f"interleaved must be a bool, got {type(interleaved).__name__}")
     tokens = math.prod(shape[:-3]), shape[-3]
-    if positions is not None:
+    if positions is None:
+        cos_sin_cache, offset = rotary.rows_in_use(x, cos_sin_cache, offset)
+    else:
         given = shape_of("positions", positions, check.INDICES)
         sizes = zip(given[::-1], shape[-3::-1], strict=False)
         if len(given) > len(shape) - 2 or any([size != 1 and size != wanted for size, wanted in sizes]):

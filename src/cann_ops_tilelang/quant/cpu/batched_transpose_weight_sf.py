@@ -49,8 +49,8 @@ def spread_words() -> V.PrimFunc:
     def spread_words(
         task: T.int64,
         sf: T.Tensor((scale_count,), "int32"),
-        sf0: T.Tensor((sf0_count,), "int16"),
-        sf1: T.Tensor((sf1_count,), "int16"),
+        sf0: T.Tensor((sf0_count,), "uint16"),
+        sf1: T.Tensor((sf1_count,), "uint16"),
         down: T.int64,
         across: T.int64,
         block_size: T.int64,
@@ -82,6 +82,6 @@ def _fill(
     for i in T.serial(shape[0]):
         low = V.keep(first + i * strides[0] + 2 * p * strides[1])
         high = T.if_then_else(2 * p + 1 < shape[1], scales[low + strides[1]] >> 23, 0)
-        word, start = V.keep(T.cast(scales[low] >> 23 | high << 8, "int16")), V.keep((row * shape[0] + i) * repeats)
-        for k in T.serial(repeats):
-            words[start + k] = word
+        word, start = V.keep(V.halves(scales[low] >> 23 | high << 8)), V.keep((row * shape[0] + i) * repeats)
+        for k, count in V.vectors(repeats):
+            V.store(words[start + k], word, count)

@@ -12,6 +12,7 @@ TASK_BYTES = 64 << 10
 _PREFETCH_BYTES = 2048
 _MOST_ROWS_AHEAD = 16
 _LINE = 64
+_FIXED_WIDTHS = 4, 8, 16, 32  # a call of `memcpy` would take longer than such a row
 
 
 def forward(call: Call, *, x: Tensor, index: Tensor, result: Tensor) -> None:
@@ -19,11 +20,12 @@ def forward(call: Call, *, x: Tensor, index: Tensor, result: Tensor) -> None:
     run, ahead = max(TASK_BYTES // width, 1), min(-(-_PREFETCH_BYTES // width), _MOST_ROWS_AHEAD)
     tasks, sizes = -(-count // run) * -(-width // TASK_BYTES), (len(x), count, width, run, ahead)
     bypasses_cache = cpu.should_stream(result, width)
-    gather_rows(index.dtype)(tasks, 2 * result.nbytes, x, index, result, x, result, *sizes, bypasses_cache)
+    kernel = gather_rows(index.dtype, width if width in _FIXED_WIDTHS else None)
+    kernel(tasks, 2 * result.nbytes, x, index, result, x, result, *sizes, bypasses_cache)
 
 
 @cpu.kernel
-def gather_rows(index_dtype: torch.dtype) -> V.PrimFunc:
+def gather_rows(index_dtype: torch.dtype, fixed_width: int | None) -> V.PrimFunc:
     """Both tensors come again as words, for streaming."""
     x_bytes, entries, result_bytes = V.sizes("x_bytes", "entries", "result_bytes")
 
@@ -45,7 +47,7 @@ def gather_rows(index_dtype: torch.dtype) -> V.PrimFunc:
         with T.Kernel(1):
             pieces = V.keep(V.ceil_div(width, TASK_BYTES))
             top, left = V.keep(V.div(task, pieces) * run), V.keep(V.mod(task, pieces) * TASK_BYTES)
-            length = V.keep(T.min(TASK_BYTES, width - left))
+            length = V.keep(T.min(TASK_BYTES, width - left)) if fixed_width is None else T.int64(fixed_width)
             for m in T.serial(top, T.min(top + run, count)):
                 row, to = V.keep(T.cast(index[m], "int64")), V.keep(m * width + left)
                 start, later = (
