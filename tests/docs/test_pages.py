@@ -8,6 +8,7 @@ import itertools
 import os
 import re
 import runpy
+from operator import attrgetter
 from pathlib import Path
 
 import pytest
@@ -57,7 +58,10 @@ def test_links_lead_somewhere(page):
 
 def exports_of_tile_kernels(folder):
     """Yield each function of a package with its parameters, from the source, since an import takes long."""
-    for statement in ast.parse((folder / "__init__.py").read_bytes()).body:
+    imports = (
+        node for node in ast.parse((folder / "__init__.py").read_bytes()).body if isinstance(node, ast.ImportFrom)
+    )
+    for statement in imports:
         for node in ast.parse((folder / f"{statement.module}.py").read_bytes()).body:
             if isinstance(node, ast.FunctionDef) and node.name in [alias.name for alias in statement.names]:
                 yield node.name, [argument.arg for argument in node.args.args]
@@ -68,17 +72,19 @@ def test_the_guide_has_every_difference_from_tile_kernels():
     if (spec := importlib.util.find_spec("tile_kernels")) is None:
         pytest.skip("needs TileKernels, which the task `sweep` installs")
     page = "docs/migrating.md"
-    changed = {name: rest for (name,), *rest in table(page, "TileKernels", "Here", "Only there", "Only here")}
-    missing = {packages[0]: set(names) for packages, names in table(page, "Package", "Missing")}
-    for family in cases.families():
-        theirs = dict(exports_of_tile_kernels(Path(spec.origin).parent / family))
-        assert missing.get(family, set()) <= theirs.keys()
-        for name in theirs.keys() - missing.get(family, set()):
-            usual = name.replace("_fwd", "_forward").replace("_bwd", "_backward") if family == "mhc" else name
-            (here,), only_there, only_here = changed.pop(name, ([usual], [], []))
-            ours = inspect.signature(getattr(ops, here)).parameters
+    rows = {name: rest for (name,), *rest in table(page, "TileKernels", "Here", "Only there", "Only here")}
+    for _, names in table(page, "Package", "Unchanged"):
+        rows |= {name: ([re.sub("_bwd$", "_backward", re.sub("_fwd$", "_forward", name))], [], []) for name in names}
+    missing = {packages[0]: set(names) for packages, names, _ in table(page, "Package", "Missing", "Use")}
+    for package in ("engram", "mhc", "moe", "quant", "rand", "transform"):
+        theirs = dict(exports_of_tile_kernels(Path(spec.origin).parent / package))
+        assert missing.get(package, set()) <= theirs.keys()
+        for name in theirs.keys() - missing.get(package, set()):
+            (here,), only_there, only_here = rows.pop(name)
+            ours = inspect.signature(attrgetter(here if "." in here else f"{package}.{here}")(ops)).parameters
+            given = theirs[name] or theirs[here]  # an alias passes on whatever it gets
             keywords = [each for each in ours if ours[each].kind is inspect.Parameter.KEYWORD_ONLY]
-            assert [each for each in theirs[name] if each not in ours] == only_there, name
-            assert [each for each in ours if each not in theirs[name]] == only_here, name
-            assert only_there or [each for each in theirs[name] if each not in keywords] + keywords == list(ours), name
-    assert not changed
+            assert [each for each in given if each not in ours] == only_there, name
+            assert [each for each in ours if each not in given] == only_here, name
+            assert only_there or [each for each in given if each not in keywords] + keywords == list(ours), name
+    assert not rows

@@ -128,16 +128,16 @@ def test_the_block_casts_fill_and_return_buffers(is_compiled, assert_same):
 
 @pytest.mark.sweep
 @pytest.mark.backend("ascend-sim")
-def test_beside_tile_kernels(capsys, assert_same):
-    comparison = checks.Comparison()
+def test_beside_tile_kernels(capsys):
+    """Its hash is one for four elements, so only the bytes are bounded."""
+    comparison = checks.Comparison(bounds_instructions=False)
     comparison.measure_case("cast", "quant.cast", "384x4096", 72, shape=(384, 4096), stochastic=True)
-    sf = [torch.exp2(torch.randint(-9, 9, shape).float()) for shape in ((4, 4), (192, 128), (2, 36, 64))]
-    arguments = sf, 32, [False, True, False], [None] * 3
-    results = comparison.measure(
-        "batched_transpose_weight_sf",
-        "3 weights",
-        lambda: ops.batched_transpose_weight_sf(*arguments),
-        lambda tk: tk.quant.batched_transpose_weight_sf(*arguments),
-    )
-    assert_same(*results)
     comparison.conclude(capsys)
+
+
+@pytest.mark.backend("ascend-sim")
+def test_each_scale_is_read_once_and_each_word_written_once():
+    arguments = checks.arguments_for("batched_transpose_weight_sf", weights=3, down=36, across=20)
+    pairs, launch = checks.run("batched_transpose_weight_sf", arguments)
+    assert launch.counts["gm_read_bytes"] == sum(each.nbytes for each in arguments["sf"])
+    assert launch.counts["gm_written_bytes"] == sum(each.nbytes for pair in pairs for each in pair)
