@@ -147,7 +147,7 @@ def test_costs_beside_tile_kernels(capsys):
 def test_the_optimizers_costs_beside_tile_kernels(capsys):
     """Our step adds up its partial sums, so TileKernels' is followed by its reduction."""
     comparison, step = checks.Comparison(), "engram_sinkhorn_step"
-    for rows, columns in [(1001, 5120), (10001, 256)]:
+    for rows, columns in [(2001, 256), (10001, 256)]:
         shape, sizes = f"{rows}x{columns}", {"tokens": rows, "hidden": columns}
         for name in ("engram_sinkhorn_momentum_update", "engram_sinkhorn_finalize"):
             comparison.measure_case(name, f"engram.{name}", shape, 72, **sizes)

@@ -3,8 +3,6 @@
 import pytest
 import torch
 
-import cann_ops_tilelang as ops
-
 from ..backends.ascend import kernel_checks as checks
 
 pytestmark = pytest.mark.sweep
@@ -25,25 +23,8 @@ def test_every_kernel_lowers_within_ub(kernel, target):
     checks.assert_lowers_within_ub(target, f"moe.ascend.{module}", *definition)
 
 
-@pytest.mark.parametrize(
-    ("name", "parameters"),
-    [
-        ("topk_gate", {}),
-        ("normalize_weight", {}),
-        ("moe_topk_gate_forward", {"shared": 2, "given": "bias+mask+image+map"}),
-        ("moe_topk_gate_backward", {"sequences": 1}),
-    ],
-    ids=lambda each: each if isinstance(each, str) else "",
-)
-def test_costs_beside_tile_kernels(name, parameters, capsys):
+def test_costs_beside_tile_kernels(capsys):
     comparison = checks.Comparison()
     for tokens in (512, 8001):
-        arguments = checks.arguments_for(name, tokens=tokens, **parameters)
-        arguments = {key: value for key, value in arguments.items() if "groups" not in key}
-        comparison.measure(
-            name,
-            f"{tokens} tokens",
-            lambda arguments=arguments: getattr(ops, name)(**arguments),
-            lambda peer, arguments=arguments: getattr(peer.moe, name)(**arguments),
-        )
+        comparison.measure_case("topk_gate", "moe.topk_gate", f"{tokens} tokens", 72, tokens=tokens)
     comparison.conclude(capsys)

@@ -73,8 +73,8 @@ def _backward(**parameters: Any) -> Arguments:
     arguments = _forward(**parameters)
     output, *statistics = reference.engram_gate_fwd(**arguments, precision=torch.float32)
     del arguments["eps"]
-    for statistic in statistics if "image_token_mask" in arguments else ():
-        statistic[arguments["image_token_mask"]] = torch.nan
+    if (mask := arguments.get("image_token_mask")) is not None:
+        statistics = [each.masked_fill(mask[:, None], torch.nan) for each in statistics if each is not None]
     named = dict(zip(("dot", "gate_score", "rstd_x", "rstd_k"), statistics, strict=True))
     return {"grad_out": torch.randn_like(output), **arguments, **named}
 

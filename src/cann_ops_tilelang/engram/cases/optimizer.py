@@ -45,7 +45,7 @@ def _reduce(shards: int | None, hidden: int) -> Arguments:
 
 def _operator(function: Callable[..., Any], arguments: Callable[..., Arguments], **fields: Any) -> Operator:
     plain = getattr(reference, function.__name__)
-    shared = {"formula": partial(plain, precision=torch.float32), "dtype": "fp32", "tolerance": 1e-10}
+    shared: dict[str, Any] = {"formula": partial(plain, precision=torch.float32), "dtype": "fp32", "tolerance": 1e-10}
     return Operator(function, plain, arguments, tile_kernels=function.__name__, **shared | fields)
 
 
