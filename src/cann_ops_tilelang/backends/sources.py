@@ -8,10 +8,11 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
-from cann_ops_tilelang.backends import cache
+from cann_ops_tilelang.backends import cache, locks
 
 _PACKAGE = Path(__file__).parents[1]
 _SUFFIXES = (".py", ".h", ".cc")
+_parsing = locks.fork_safe()  # in Python 3.11, two threads in `ast.parse` can raise a SystemError
 
 
 def _stamp(file: Path) -> tuple[int, int] | None:
@@ -64,7 +65,8 @@ def _imported_files(file: Path, package: str) -> list[Path]:
 
 
 def _imported_names(file: Path, package: str) -> Iterator[str]:
-    waiting: list[ast.AST] = [ast.parse(file.read_bytes())]
+    with _parsing:
+        waiting: list[ast.AST] = [ast.parse(file.read_bytes())]
     while waiting:
         node = waiting.pop()
         if isinstance(node, ast.Import):
