@@ -71,7 +71,7 @@ _MISLEADING = (
 _MISLEADING_IN_FP8 = ("granitemoe*", "lfm2_moe", "nemotron_h")
 _MISLEADING_OTHERWISE = (
     *("axk2", "bailing_hybrid", "blt", "ctrl", "gpt_bigcode", "kimi_linear", "llama4*", "nanochat"),
-    *("deepseek_v4", "recurrent_gemma", "xlnet", "xlstm"),
+    *("deepseek_v4", "hy_v4*", "olmo_hybrid", "recurrent_gemma", "xlnet", "xlstm"),
 )
 
 
