@@ -36,7 +36,8 @@ def test_the_table_claims_no_kernel_that_is_not_declared(monkeypatch):
     monkeypatch.setitem(cases.OPERATORS, name, dataclasses.replace(cases.OPERATORS[name], backends=["cpu", "cuda"]))
     (row,) = (line for line in script("generate_docs.py")["family_table"]().splitlines() if "of them" in line)
     assert row.startswith("| [Engram]")
-    assert "| ran on hardware | 4 of them, simulator only |" in row
+    others = sum(operator.family == "engram" for operator in cases.operators()) - 1
+    assert f"| ran on hardware | {others} of them, simulator only |" in row
 
 
 def anchors(page):
