@@ -9,7 +9,7 @@ import torch
 import cann_ops_tilelang as ops
 from cann_ops_tilelang import config, nn
 from cann_ops_tilelang.codec.reference import SCALE_FLAGS
-from cann_ops_tilelang.evaluation import cases, checking
+from cann_ops_tilelang.evaluation import benchmark, cases, checking
 from cann_ops_tilelang.evaluation.case import Case, everywhere, map_tensors
 
 from ..gradients import assert_matches_float64
@@ -162,3 +162,14 @@ def test_an_fp32_result_of_bf16_keeps_its_gradient_in_fp32_and_may_be_counted():
     (expected,) = ops.swiglu_backward(x.detach().float(), grad, "fp32", clamp_value=1.0)
     assert torch.equal(actual, expected.bfloat16())
     assert count[3] == 5 * 64
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(
+    "backend", [pytest.param(name, marks=pytest.mark.backend(f"{name}-sim")) for name in ("ascend", "cuda")]
+)
+def test_each_byte_moves_once(name, backend):
+    """No other kernel for the call can move fewer. On Ascend each tile reads its rows' weights."""
+    counts = benchmark.count_case(Case(cases.OPERATORS[name], everywhere(tokens=32, hidden=2048)), backend)
+    moved = sum(count for key, count in counts.items() if key.endswith("_bytes"))
+    assert counts["bytes"] <= moved <= 1.005 * counts["bytes"]

@@ -135,6 +135,8 @@ def _cast(y: Tensor, group: int, pads: bool, column_major: bool, round_sf: bool,
         sf = ((sf.view(torch.int32) + 0x7FFFFF) & 0x7F800000).view(torch.float32)
         multiplier = 1 / sf
     data = (groups * multiplier[..., None]).flatten(-2)[..., :hidden].to(torch.float8_e4m3fn).contiguous()
+    if not (packed or column_major):  # as in the benchmarks, where a compiler could not ask for the layout
+        return data, sf
     stored = layout.scale_layout("cuda") if y.is_cuda or (pads and not packed) else scale_layout()
     if packed:
         exponents = F.pad(sf.view(torch.int32) >> 23, (0, -sf.shape[-1] % stored.word.itemsize))
