@@ -4,16 +4,17 @@
 
 A variant is a scheme, in which MODEL is quantized as it loads; a checkpoint that is quantized already; or `fp32`. All
 are in memory together and take turns, so that a change in the machine's load falls on all alike. It needs transformers
-and psutil.
+and psutil. On a first run the peaks include the compiler of the kernels.
 """
 
 import argparse
 import json
+import multiprocessing
+import resource
 import statistics
-import threading
 import time
 from collections.abc import Callable
-from functools import partial
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -61,19 +62,17 @@ def write_random_mixture(folder: Path, layers: int, vocabulary: int | None) -> N
     config.save_pretrained(folder)
 
 
-def with_peak(action: Callable[[], Any]) -> tuple[Any, int]:
-    """Return what `action` does, and by how much the resident memory has grown at most."""
-    process, finished = psutil.Process(), threading.Event()
-    sizes = [process.memory_info().rss]
+def apart(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call in a copy of this process, so that no memory that one model frees serves the next."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
+        return process.submit(function, *arguments).result()
 
-    def watch() -> None:
-        while not finished.wait(0.01):
-            sizes.append(process.memory_info().rss)
 
-    threading.Thread(target=watch, daemon=True).start()
-    result = action()
-    finished.set()
-    return result, max(*sizes, process.memory_info().rss) - sizes[0]
+def peak(name: str, variant: str) -> int:
+    """Return by how much the resident memory grows at most, while a model loads and runs one token."""
+    before = psutil.Process().memory_info().rss
+    loaded(name, variant)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before
 
 
 def loaded(name: str, variant: str) -> Any:
@@ -81,9 +80,8 @@ def loaded(name: str, variant: str) -> Any:
     if variant in PLAIN:
         model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=PLAIN[variant])
     else:
-        model = (partial(load, name, scheme=variant) if variant in SCHEMES else partial(load, variant))(
-            dtype="bfloat16"
-        )
+        is_scheme = variant in SCHEMES
+        model = load(name if is_scheme else variant, scheme=variant if is_scheme else None, dtype=torch.bfloat16)
     with torch.no_grad():
         model(torch.zeros(1, 1, dtype=torch.long))
     return model
@@ -131,11 +129,12 @@ def main() -> None:
     parser.add_argument("--vocabulary", type=int, help="Of that mixture.")
     options = parser.parse_args()
     if options.random_layers:
-        write_random_mixture(Path(options.model), options.random_layers, options.vocabulary)
+        apart(write_random_mixture, Path(options.model), options.random_layers, options.vocabulary)
 
-    models, peaks = {}, {}
-    for variant in dict.fromkeys(["bf16", *options.variants]):
-        models[variant], peaks[variant] = with_peak(partial(loaded, options.model, variant))
+    variants = list(dict.fromkeys(["bf16", *options.variants]))
+    models, peaks = {}, {variant: apart(peak, options.model, variant) for variant in variants}
+    for variant in variants:
+        models[variant] = loaded(options.model, variant)
         if variant not in PLAIN:
             generate(models[variant], options.prompt, 2)  # which builds the kernels
         generate(models[variant], SHORT_PROMPT, 4)
