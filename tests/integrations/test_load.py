@@ -124,6 +124,9 @@ def test_a_saved_model_loads_here_and_in_plain_transformers(scheme, saved, tmp_p
     model = pickle.loads(pickle.dumps(load(saved("qwen3_moe"), scheme=scheme)))
     model.save_pretrained(tmp_path, max_shard_size="100KB")
     assert_same_logits(load(tmp_path), model, 0)
+    with torch.no_grad():  # one token takes another way through the head
+        x = torch.randn(1, 1, 64).bfloat16()
+        torch.testing.assert_close(model.lm_head(x), torch.nn.functional.linear(x, model.lm_head.weight))
     theirs, info = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
     assert not any(info.values())
     assert_same_logits(theirs, model.dequantize(), 0.02)

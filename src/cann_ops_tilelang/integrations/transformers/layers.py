@@ -38,6 +38,18 @@ class QuantizedGroupedLinear(QuantizedLinear):
         return result.view(groups, tokens, rows).transpose(0, 1).reshape(*input.shape[:-1], rows)
 
 
+class PlainHead(torch.nn.Linear):
+    """A head that is not quantized. A token spends long reading it, which our product does faster than PyTorch's."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight = self.weight
+        is_decoding = input.numel() == self.in_features and input.is_cpu and not torch.is_grad_enabled()
+        if not (is_decoding and input.dtype == weight.dtype == torch.bfloat16) or torch.is_autocast_enabled("cpu"):
+            return super().forward(input)
+        ends, bias = torch.ones(1, dtype=torch.int32, device="cpu"), None if self.bias is None else self.bias[None]
+        return grouped_linear(input.reshape(1, -1), weight[None], ends, bias=bias).view(*input.shape[:-1], -1)
+
+
 def weight_names(module: Any) -> tuple[str, ...]:
     return experts.weight_names(module.has_gate) if hasattr(module, "has_gate") else ("weight",)
 

@@ -113,6 +113,8 @@ class _Job:
             quantizer.remove_quantization_config(model)
             model._weight_conversions = quantizer.conversions
             return
+        if type(head := model.get_output_embeddings()) is torch.nn.Linear:
+            head.__class__ = layers.PlainHead
         inputs = {tensor.name for weight in contents.weights.values() for tensor in weight.inputs}
         quantizer.companions = self.reader.read(name for name in contents.tensors if name not in inputs)
         quantizer.stored_names, quantizer.dtype = placement.stored_names, self.dtype
@@ -232,6 +234,8 @@ class _Quantizer(HfQuantizer):
             if "plain_module" in vars(module):
                 model.set_submodule(name, layers.dequantized(module, dtype))
         for module in model.modules():
+            if type(module) is layers.PlainHead:
+                module.__class__ = torch.nn.Linear
             for key in ("quantization_config", "compression_config"):
                 getattr(getattr(module, "config", None), "__dict__", {}).pop(key, None)
         return model

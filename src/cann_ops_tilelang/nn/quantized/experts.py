@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from cann_ops_tilelang.linear import grouped_linear
-from cann_ops_tilelang.nn.functional import moe_combine, moe_dispatch
+from cann_ops_tilelang.nn.functional import moe_combine, moe_dispatch, swiglu
 from cann_ops_tilelang.nn.quantized import formats
 from cann_ops_tilelang.nn.quantized.formats import Block
 from cann_ops_tilelang.nn.quantized.weight import QuantizedLayer, QuantizedWeight
@@ -171,5 +171,4 @@ def _product(rows: Tensor, weight: QuantizedWeight, ends: Tensor, bias: Tensor |
 
 
 def _swiglu(gate_up: Tensor) -> Tensor:
-    gate, up = gate_up.chunk(2, -1)
-    return torch.nn.functional.silu(gate) * up
+    return swiglu(gate_up.float()).half() if gate_up.dtype == torch.float16 else swiglu(gate_up)
