@@ -52,6 +52,15 @@ def user_folder(tmp_path, monkeypatch):
     return tmp_path
 
 
+def save_tokenizer(folder):
+    import tokenizers
+    import transformers
+
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(number): number for number in range(160)}, "0"))
+    template = "{{ messages[0].content }}"
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words, chat_template=template).save_pretrained(folder)
+
+
 def test_the_readme_restores_its_weight():
     (code, _), names = blocks("README.md", "python")[-1], {}
     exec(code, names)
@@ -75,6 +84,7 @@ def test_python(page, user_folder, python):
 
         shutil.rmtree(SMALL_MODEL)
         architectures.tiny("llama").bfloat16().save_pretrained(SMALL_MODEL)
+        save_tokenizer(SMALL_MODEL)
     Path("example.py").write_text(code)
     result = python("example.py")
     assert result.returncode == 0, result.stderr

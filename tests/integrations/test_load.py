@@ -340,6 +340,40 @@ def test_the_keywords_of_from_pretrained(saved, tmp_path, monkeypatch):
     assert_same_logits(load(folder), transformers.AutoModelForCausalLM.from_pretrained(folder), 0)
 
 
+REMOTE_CODE = """
+from transformers import LlamaConfig, LlamaForCausalLM
+class OwnConfig(LlamaConfig):
+    model_type = "own"
+class Own(LlamaForCausalLM):
+    config_class = OwnConfig
+"""
+
+
+def test_a_models_own_code_runs_only_if_it_is_trusted(saved, tmp_path, monkeypatch):
+    monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.syspath_prepend(tmp_path / "modules")
+    classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.Own"}
+    folder = rewritten(saved("llama", "nvfp4"), tmp_path / "source", len, model_type="own", auto_map=classes)
+    (folder / "own.py").write_text(REMOTE_CODE)
+    with pytest.raises(ValueError, match="trust_remote_code"):
+        load(folder)
+    model = load(folder, trust_remote_code=True, dtype=FP32)
+    assert type(model).__name__ == "Own"
+    assert_same_logits(model, load(saved("llama", "nvfp4"), dtype=FP32), 0)
+
+
+def test_modelopts_own_file_a_config_object_and_a_key_mapping(saved, tmp_path):
+    def rename(tensors):
+        tensors |= {name.replace(".mlp.", ".ffn."): tensors.pop(name) for name in list(tensors)}
+
+    source = foreign(saved("llama"), tmp_path / "source", "modelopt")
+    folder = rewritten(source, tmp_path / "renamed", rename, quantization_config=None)
+    (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "NVFP4"}}))
+    options = {"key_mapping": {r"\.ffn\.": ".mlp."}, "dtype": FP32}
+    load(folder, config=transformers.AutoConfig.from_pretrained(source), **options).save_pretrained(tmp_path / "again")
+    assert_same_logits(load(tmp_path / "again", **options), load(source, dtype=FP32), 0)
+
+
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
