@@ -37,7 +37,7 @@ class _Block(Threads):
         return C.thread()
 
     def largest(self, value: C.Expr) -> C.Expr:
-        return C.warp_max(value)
+        return C.warp_max(C.keep(value))  # to nvcc, the smallest int32 in an expression is a long
 
     def total(self, value: C.Expr) -> C.Expr:
         for distance in (16, 8, 4, 2, 1):
