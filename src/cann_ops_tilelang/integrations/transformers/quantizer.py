@@ -235,7 +235,7 @@ class _Quantizer(HfQuantizer):
                 model.set_submodule(name, layers.dequantized(module, dtype))
         for module in model.modules():
             if type(module) is layers.PlainHead:
-                module.__class__ = torch.nn.Linear
+                module.__class__ = torch.nn.Linear  # type: ignore[assignment]
             for key in ("quantization_config", "compression_config"):
                 getattr(getattr(module, "config", None), "__dict__", {}).pop(key, None)
         return model
