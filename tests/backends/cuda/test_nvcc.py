@@ -52,7 +52,8 @@ def family_kernels(family):
                 launched = kernels_of(case)
                 kernels = dict.fromkeys(launched, case) | kernels
                 if operator.streaming and variant in operator.benchmarks:
-                    streaming.update(launched)
+                    # A sum of a few partials may follow the kernel that streams.
+                    streaming.update(each for each in launched if each.definition.function != "add_partials")
     return kernels, streaming
 
 
