@@ -79,8 +79,9 @@ def run_every_layer(tokens, streams, dtype):
 def test_the_layers_need_no_other_kernel_at_any_token_count(target, streams, dtype):
     model = Model([WIDTH], [streams], [dtype], casts=list(map(parse_cast, coverage.DEFAULT_CASTS)))
     for trains in (False, True):
+        operators = coverage.select(backward=trains, backend=targets.backend_of(target))
         with targets.running_on(target):
-            kernels, refusals = coverage.needs(coverage.calls(coverage.select(backward=trains), model), CPU)
+            kernels, refusals = coverage.needs(coverage.calls(operators, model), CPU)
             with torch.set_grad_enabled(trains), dry_run.listing() as launched:
                 for tokens in (1, 16, 2049):
                     run_every_layer(tokens, streams, {"bf16": torch.bfloat16, "fp32": torch.float32}[dtype])
@@ -193,7 +194,7 @@ def test_what_a_back_end_refuses_is_skipped():
     ("arguments", "message"),
     [
         ("--width 0", "Invalid value"),
-        ("gate", "no operator or family 'gate'; choose from engram, mhc, quant, "),
+        ("gate", "no operator or family 'gate'; choose from attention, engram, linear, mhc, "),
         ("--cast row", "must start with one of token, block"),
         ("--cast token:block=1x32", "a token cast has the options fmt, group, "),
         ("--cast block:block=32", "block must be ROWSxCOLUMNS, got '32'"),

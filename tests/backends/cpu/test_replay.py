@@ -93,7 +93,8 @@ def test_a_call_that_could_not_be_watched_is_not_repeated(assert_same):
     assert_same(results[-1], results[0])
 
 
-NOT_AT_ONE_TOKEN = {"mhc_multilayer_recompute", "per_block_cast_lossless"}  # lists of tensors; a flag that is read back
+# The first two take lists of tensors, and the last has a flag that is read back.
+NOT_AT_ONE_TOKEN = {"mhc_multilayer_recompute", "batched_transpose_weight_sf", "per_block_cast_lossless"}
 
 
 @pytest.mark.parametrize(

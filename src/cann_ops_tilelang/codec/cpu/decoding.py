@@ -105,7 +105,7 @@ def _blocks_piece(source: Reader, i: V.Expr, left: V.Expr, columns: V.Expr, may_
             run[k] = V.bits(V.from_bits(run[k]) * source.tensor_scale[0])
     # An e4m3 scale is seldom a power of two. But e2m1 has only two significands, so two products serve a block.
     is_moderate, rounds = False, source.may_round and encoding.has_e4m3_scales and encoding.format == E2M1
-    odd_offsets = T.alloc_local((TILE_BLOCKS + lanes,), "int32") if rounds else None
+    odd_offsets = T.alloc_local((TILE_BLOCKS + lanes,), "int32") if rounds else offsets
     if may_pair and rounds:
         is_moderate = scales.are_moderate(run, blocks - first, any_significand=True)
         for vector in T.serial(V.keep(V.ceil_div(blocks - first, lanes))):
