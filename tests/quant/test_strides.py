@@ -83,7 +83,10 @@ def test_square_scales_survive_a_graph_that_copies_its_inputs(assert_same):
     assert_same(torch.compile(cast, backend=copying, fullgraph=True, dynamic=False)(x, sf), data)
 
 
-@pytest.mark.parametrize("operator", list(map(for_operator, QUANT)))
+# A call with lists of tensors is never replayed.
+@pytest.mark.parametrize(
+    "operator", [for_operator(each) for each in QUANT if each.name != "batched_transpose_weight_sf"]
+)
 @pytest.mark.level(1)
 def test_a_call_of_one_token_is_replayed(operator, monkeypatch):
     runs, run = [], replay._Plan.run

@@ -244,7 +244,7 @@ def test_the_cpu_is_timed_again_before_it_fails(project, monkeypatch, stored, ti
 
 SLOWED = """
 import os, time, pytest
-from cann_ops_tilelang.backends.cpu.replay import Replayer
+from cann_ops_tilelang.backends.cpu.replay import _Plan
 from cann_ops_tilelang.evaluation import cases
 from cann_ops_tilelang.evaluation.case import Case, everywhere
 from cann_ops_tilelang.testing.params import for_case
@@ -256,8 +256,8 @@ CASE = Case(cases.OPERATORS["expand_to_mhc_forward"], everywhere(tokens=1, hidde
 def test_it(case, device, benchmark_case, benchmark_timer, monkeypatch):
     assert benchmark_timer(lambda: time.sleep(0.002), rounds=1) >= 2000
     if os.path.exists("slow"):
-        run = Replayer.run
-        monkeypatch.setattr(Replayer, "run", lambda *arguments: time.sleep(0.02) or run(*arguments))
+        run = _Plan.run
+        monkeypatch.setattr(_Plan, "run", lambda *arguments: time.sleep(0.02) or run(*arguments))
     benchmark_case(case, device)
 """
 
