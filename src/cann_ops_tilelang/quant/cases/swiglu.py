@@ -109,7 +109,9 @@ _CHECKS = [
     everywhere(tokens=1, hidden=64),
     everywhere(tokens=9, hidden=3584, weights=False),
     everywhere(tokens=5, hidden=64, experts=(0, 0)),
-    everywhere(tokens=33, hidden=96, spread=40),  # the exponential overflows and vanishes
+    # The exponential overflows and vanishes. fp32 then gives zeros that float64 does not, so only `diff` can judge the
+    # results, and that needs many of them.
+    everywhere(tokens=1033, hidden=96, spread=40),
     everywhere("spaced", tokens=9, hidden=128),
     everywhere("transposed", tokens=9, hidden=128, experts=(7,)),
 ]
