@@ -396,6 +396,8 @@ def test_a_keyword_that_cannot_be_honoured_is_refused(options, error, message, s
 def test_no_architecture_loads_wrongly(kind, tmp_path):
     """Other writers quantize more than the converter does, so here every matrix of every layer is FP8."""
     warnings.simplefilter("ignore")
+    if kind == "gemma3n":
+        pytest.importorskip("timm")  # for its vision tower
     model = architectures.tiny(kind)
     model.save_pretrained(tmp_path / "source")
     convert, account = FOREIGN["row"]
@@ -411,6 +413,10 @@ def test_no_architecture_loads_wrongly(kind, tmp_path):
     folder = rewritten(tmp_path / "source", tmp_path / "fp8", change, quantization_config=account)
     checkpoint.dequantize(folder, tmp_path / "plain", "fp32")
     ours = type("Loader", (), {"from_pretrained": load})
+    if kind == "rwkv":  # its forward divides some weights in place
+        with pytest.raises(RuntimeError, match="a quantized weight cannot be changed"):
+            architectures.run(ours, folder)
+        return
     (_, complaints, expected), (_, own, logits) = (
         architectures.run(*each) for each in ((type(model), tmp_path / "plain"), (ours, folder))
     )
