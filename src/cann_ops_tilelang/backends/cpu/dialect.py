@@ -80,7 +80,7 @@ def keep(value: Expr) -> Expr:
     """
     if isinstance(value, int):
         return value
-    return _Builder.current().bind_immutable("kept", _call(value.dtype, "keep", value))
+    return _Builder.current().bind_immutable("kept", extern(value.dtype, "keep", value))
 
 
 def loop(extent: Expr) -> Iterator[Expr]:
@@ -119,27 +119,27 @@ def vectors(extent: Expr) -> Iterator[tuple[Expr, Expr]]:
 def load(first: Expr, count: Expr) -> Expr:
     """Load `count` elements and zeros after them: floats as fp32, integers in the low bits of int32 lanes."""
     is_float = first.dtype in ("uint16", "float16", "float32")
-    return _call(FLOATS if is_float else INTS, "load", T.address_of(first), count)
+    return extern(FLOATS if is_float else INTS, "load", T.address_of(first), count)
 
 
 def load_bits(first: Expr, count: Expr) -> Expr:
     """Load the bits of `count` bf16 elements into int16 lanes, or of bytes, whose top bit fills the rest."""
-    return _call(HALVES, "load_bits", T.address_of(first), count)
+    return extern(HALVES, "load_bits", T.address_of(first), count)
 
 
 def load_nibbles(first: Expr, count: Expr) -> Expr:
     """Load `count` 4-bit codes, low nibble first, into the low bits of int32 lanes."""
-    return _call(INTS, "load_nibbles", T.address_of(first), count)
+    return extern(INTS, "load_nibbles", T.address_of(first), count)
 
 
 def load_nibble_pair(first: Expr, count: Expr) -> Expr:
     """Load `count` 4-bit codes, low nibble first, into int8 lanes."""
-    return _call(OCTETS, "load_nibble_pair", T.address_of(first), count)
+    return extern(OCTETS, "load_nibble_pair", T.address_of(first), count)
 
 
 def load_unordered(first: Expr) -> Expr:
     """Fill the int8 lanes with bytes, in an order that only suits a test of them all."""
-    return _call(OCTETS, "load_unordered", T.address_of(first))
+    return extern(OCTETS, "load_unordered", T.address_of(first))
 
 
 def store(first: Expr, value: Expr, count: Expr, stream: Expr = 0) -> Expr:
@@ -147,23 +147,23 @@ def store(first: Expr, value: Expr, count: Expr, stream: Expr = 0) -> Expr:
 
     `stream` bypasses the caches, and needs an address that is aligned to the vector's size in memory.
     """
-    return _call("int32", "store", T.address_of(first), value, count, stream)
+    return extern("int32", "store", T.address_of(first), value, count, stream)
 
 
 def store_mostly_exact(first: Expr, value: Expr, count: Expr, stream: Expr = 0) -> Expr:
     """Like `store`, but faster for bf16 if the values seldom need rounding."""
     function = "store_mostly_exact" if first.dtype == storage(torch.bfloat16) else "store"
-    return _call("int32", function, T.address_of(first), value, count, stream)
+    return extern("int32", function, T.address_of(first), value, count, stream)
 
 
 def store_nibbles(first: Expr, value: Expr, count: Expr, stream: Expr = 0) -> Expr:
     """Store an even `count` of 4-bit codes from int16 or int8 lanes that hold nothing else, low nibble first."""
-    return _call("int32", "store_nibbles", T.address_of(first), value, count, stream)
+    return extern("int32", "store_nibbles", T.address_of(first), value, count, stream)
 
 
 def copy(target: Expr, source: Expr, count: Expr, stream: Expr = 0) -> Expr:
     """Copy the bits of `count` elements."""
-    return _call("int32", "copy", T.address_of(target), T.address_of(source), count, stream)
+    return extern("int32", "copy", T.address_of(target), T.address_of(source), count, stream)
 
 
 def copy_run(target: Expr, source: Expr, count: Expr, stream: Expr) -> Expr:
@@ -171,32 +171,32 @@ def copy_run(target: Expr, source: Expr, count: Expr, stream: Expr) -> Expr:
 
     A vector may be half a cache line, and streaming into many unfinished lines at once can be several times slower.
     """
-    return _call("int32", "copy_run", T.address_of(target), T.address_of(source), count, stream)
+    return extern("int32", "copy_run", T.address_of(target), T.address_of(source), count, stream)
 
 
 def load_byte(word: Expr, index: Expr) -> Expr:
     """Return byte `index` of a word as a scalar."""
-    return _call("int32", "load_byte", T.address_of(word), index)
+    return extern("int32", "load_byte", T.address_of(word), index)
 
 
 def load_bytes(word: Expr, index: Expr, count: Expr) -> Expr:
     """Like `load_bits`, starting at byte `index` of a word."""
-    return _call(HALVES, "load_bytes", T.address_of(word), index, count)
+    return extern(HALVES, "load_bytes", T.address_of(word), index, count)
 
 
 def store_byte(word: Expr, index: Expr, value: Expr) -> Expr:
     """Write byte `index` of a word."""
-    return _call("int32", "store_byte", T.address_of(word), index, value)
+    return extern("int32", "store_byte", T.address_of(word), index, value)
 
 
 def store_bytes(word: Expr, index: Expr, value: Expr, count: Expr) -> Expr:
     """Write `count` bytes from the low bits of int16 lanes, starting at byte `index` of a word."""
-    return _call("int32", "store_bytes", T.address_of(word), index, value, count)
+    return extern("int32", "store_bytes", T.address_of(word), index, value, count)
 
 
 def prefetch(first: Expr, count: int = 0) -> Expr:
     """Start to fetch `count` elements, or else one vector's. The index may lie outside the tensor."""
-    return _call("int32", "prefetch", T.address_of(first), count or lanes())
+    return extern("int32", "prefetch", T.address_of(first), count or lanes())
 
 
 def lookup(table: Expr, index: Expr) -> Expr:
@@ -204,7 +204,7 @@ def lookup(table: Expr, index: Expr) -> Expr:
 
     With sixteen int8 values it is entry `index & 15` too, but zero for a negative index.
     """
-    return _call(index.dtype, "lookup", T.address_of(table), index)
+    return extern(index.dtype, "lookup", T.address_of(table), index)
 
 
 def alloc_slots(count: int, dtype: str) -> Buffer:
@@ -214,17 +214,17 @@ def alloc_slots(count: int, dtype: str) -> Buffer:
 
 def clear_slot(slots: Buffer, index: Expr) -> Expr:
     """Make a group empty, so that its maximum is zero."""
-    return _call("int32", "clear_slot", T.address_of(slots[index, 0]))
+    return extern("int32", "clear_slot", T.address_of(slots[index, 0]))
 
 
 def raise_slot(slots: Buffer, index: Expr, value: Expr, is_first: Expr) -> Expr:
     """Add the lanes of `value` to a group, or start the group with them."""
-    return _call("int32", "raise_slot", T.address_of(slots[index, 0]), value, is_first)
+    return extern("int32", "raise_slot", T.address_of(slots[index, 0]), value, is_first)
 
 
 def slot_maxima(slots: Buffer, first: Expr) -> Expr:
     """Return the maximum of each of `lanes()` groups."""
-    return _call(INTS if slots.dtype == "int32" else HALVES, "slot_maxima", T.address_of(slots[first, 0]))
+    return extern(INTS if slots.dtype == "int32" else HALVES, "slot_maxima", T.address_of(slots[first, 0]))
 
 
 def splat(value: Expr) -> Expr:
@@ -235,42 +235,42 @@ def splat(value: Expr) -> Expr:
         value = T.int32(value)
     if value.dtype in (FLOATS, INTS, HALVES, OCTETS):
         return value
-    return _call(FLOATS, "Floats", value) if value.dtype == "float32" else _call(INTS, "Ints", T.cast(value, "int32"))
+    return extern(FLOATS, "Floats", value) if value.dtype == "float32" else extern(INTS, "Ints", T.cast(value, "int32"))
 
 
 def halves(value: Expr) -> Expr:
     """Repeat the low 16 bits of a scalar in every lane of an int16 vector."""
-    return _call(HALVES, "Halves", value)
+    return extern(HALVES, "Halves", value)
 
 
 def octets(value: Expr) -> Expr:
     """Repeat the low 8 bits of a scalar in every int8 lane."""
-    return _call(OCTETS, "Octets", value)
+    return extern(OCTETS, "Octets", value)
 
 
 def pack(first: Expr, second: Expr) -> Expr:
     """Return a pair of int16 vectors in int8 lanes, saturating."""
-    return _call(OCTETS, "pack", first, second)
+    return extern(OCTETS, "pack", first, second)
 
 
 def unpack(low: Expr, high: Expr) -> list[Expr]:
     """Return the pair of int16 vectors that have these low and high bytes."""
-    return [_call(HALVES, "unpack", low, high, is_second) for is_second in (0, 1)]
+    return [extern(HALVES, "unpack", low, high, is_second) for is_second in (0, 1)]
 
 
 def low_halves(value: Expr) -> Expr:
     """Return the low 16 bits of each int32 lane."""
-    return _call(HALVES, "low_halves", value)
+    return extern(HALVES, "low_halves", value)
 
 
 def high_halves(value: Expr) -> Expr:
     """Return the high 16 bits of each int32 lane."""
-    return _call(HALVES, "high_halves", value)
+    return extern(HALVES, "high_halves", value)
 
 
 def as_high_halves(value: Expr) -> Expr:
     """Return int32 lanes with these high 16 bits, and zeros below."""
-    return _call(INTS, "as_high_halves", value)
+    return extern(INTS, "as_high_halves", value)
 
 
 def float_bits(value: float) -> int:
@@ -280,7 +280,7 @@ def float_bits(value: float) -> int:
 
 def lane_indices() -> Expr:
     """Return 0, 1, 2, ... as a vector."""
-    return _call(INTS, "lane_indices")
+    return extern(INTS, "lane_indices")
 
 
 def side_by_side(a: Expr, b: Expr, parity: Expr) -> Expr:
@@ -288,32 +288,32 @@ def side_by_side(a: Expr, b: Expr, parity: Expr) -> Expr:
 
     It costs nothing, and lets two sums share a vector.
     """
-    return _call(FLOATS, "side_by_side", a, b, parity)
+    return extern(FLOATS, "side_by_side", a, b, parity)
 
 
 def bits(value: Expr) -> Expr:
     """Reinterpret fp32 as int32, for a vector or a scalar."""
-    return _call(INTS if value.dtype == FLOATS else "int32", "bits", value)
+    return extern(INTS if value.dtype == FLOATS else "int32", "bits", value)
 
 
 def from_bits(value: Expr) -> Expr:
     """Reinterpret int32 as fp32, for a vector or a scalar."""
-    return _call(FLOATS if value.dtype == INTS else "float32", "from_bits", value)
+    return extern(FLOATS if value.dtype == INTS else "float32", "from_bits", value)
 
 
 def to_floats(value: Expr) -> Expr:
     """Convert int32 lanes to fp32."""
-    return _call(FLOATS, "to_floats", value)
+    return extern(FLOATS, "to_floats", value)
 
 
 def shift_right_unsigned(value: Expr, count: int) -> Expr:
     """Shift zeros in, where `>>` repeats the sign."""
-    return _call(value.dtype, "shift_right_unsigned", value, count)
+    return extern(value.dtype, "shift_right_unsigned", value, count)
 
 
 def shift_left_or_clear(value: Expr, counts: Expr) -> Expr:
     """Shift each int16 lane by its own count, which is at most 7. A negative count gives zero."""
-    return _call(HALVES, "shift_left_or_clear", value, counts)
+    return extern(HALVES, "shift_left_or_clear", value, counts)
 
 
 def magnitude_bits(value: Expr) -> Expr:
@@ -348,17 +348,17 @@ def if_equal(a: Expr, b: Expr, yes: Expr, no: Expr) -> Expr:
 
 def total(value: Expr) -> Expr:
     """Return the sum of the lanes."""
-    return _call("float32", "total", value)
+    return extern("float32", "total", value)
 
 
 def has_bits(value: Expr, mask: int = -1) -> Expr:
     """Tell whether any int32 lane has one of these bits set."""
-    return _call("int32", "has_bits", value, mask) != 0
+    return extern("int32", "has_bits", value, mask) != 0
 
 
 def has_negative(value: Expr) -> Expr:
     """Tell whether any int8 lane is negative, which should be rare."""
-    return _call("int32", "has_negative", value) != 0
+    return extern("int32", "has_negative", value) != 0
 
 
 def libm(function: str, *arguments: Expr) -> Expr:
@@ -368,10 +368,11 @@ def libm(function: str, *arguments: Expr) -> Expr:
 
 def _lanewise(function: str, *operands: Expr) -> Expr:
     arguments = [splat(operand) for operand in operands]
-    return _call(arguments[-1].dtype, function, *arguments)
+    return extern(arguments[-1].dtype, function, *arguments)
 
 
-def _call(dtype: str, function: str, *arguments: Expr) -> Expr:
+def extern(dtype: str, function: str, *arguments: Expr) -> Expr:
+    """Call a function of the headers."""
     # Not `call_pure_extern`: TileLang would move a pure value to where it is used, inside loops too.
     return T.call_extern(dtype, f"tl::{function}", *arguments)
 

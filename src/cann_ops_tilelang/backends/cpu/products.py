@@ -12,12 +12,12 @@ from cann_ops_tilelang.backends.cpu.language import T
 
 def load_split(first: V.Expr, size: V.Expr = None) -> V.Expr:
     """Load a vector of fp32 that lies in split order, which takes no shuffle. Zeros follow its first `size` bytes."""
-    return _call(V.FLOATS, "load_split", T.address_of(first), 4 * V.lanes() if size is None else size)
+    return V.extern(V.FLOATS, "load_split", T.address_of(first), 4 * V.lanes() if size is None else size)
 
 
 def store_split(first: V.Expr, value: V.Expr) -> V.Expr:
     """Store a whole vector of fp32 in split order."""
-    return _call("int32", "store_split", T.address_of(first), value)
+    return V.extern("int32", "store_split", T.address_of(first), value)
 
 
 def split_place(lane: V.Expr) -> V.Expr:
@@ -27,22 +27,22 @@ def split_place(lane: V.Expr) -> V.Expr:
 
 def dot(a: V.Expr, b: V.Expr, sums: V.Expr) -> V.Expr:
     """Add to each even lane of `sums` the products in that lane and the next. Those of int16 lanes go into int32."""
-    return _call(sums.dtype, "dot", a, b, sums)
+    return V.extern(sums.dtype, "dot", a, b, sums)
 
 
 def pair_fma(a: V.Expr, b: V.Expr, sums: V.Expr) -> V.Expr:
     """For the unit `"pairs"`: add to each lane the two products of its bf16 pair in `b` with the pair stored at `a`."""
-    return _call(V.FLOATS, "pair_fma", T.address_of(a), b, sums)
+    return V.extern(V.FLOATS, "pair_fma", T.address_of(a), b, sums)
 
 
 def claim_matrix_unit() -> V.Expr:
     """Prepare this thread for `matrix_fma`."""
-    return _call("int32", "claim_matrix_unit")
+    return V.extern("int32", "claim_matrix_unit")
 
 
 def release_matrix_unit() -> V.Expr:
     """Undo `claim_matrix_unit`."""
-    return _call("int32", "release_matrix_unit")
+    return V.extern("int32", "release_matrix_unit")
 
 
 def matrix_fma(
@@ -53,12 +53,12 @@ def matrix_fma(
     `depth` is a multiple of 16. If `is_first`, the sums start from zero.
     """
     operands = T.address_of(left[0, 0]), left.shape[1], T.address_of(right), depth
-    return _call("int32", "matrix_fma", *operands, T.address_of(sums[top, column]), sums.shape[1], is_first)
+    return V.extern("int32", "matrix_fma", *operands, T.address_of(sums[top, column]), sums.shape[1], is_first)
 
 
 def round_to_bfloat(value: V.Expr) -> V.Expr:
     """Return the bits of the nearest bf16 values in int16 lanes."""
-    return _call(V.HALVES, "round_to_bfloat", value)
+    return V.extern(V.HALVES, "round_to_bfloat", value)
 
 
 def even_lanes(value: V.Expr) -> V.Expr:
@@ -68,27 +68,27 @@ def even_lanes(value: V.Expr) -> V.Expr:
 
 def even_totals(first: V.Expr) -> V.Expr:
     """Return in lane i the sum of the even lanes of vector i, of `lanes()` vectors."""
-    return _call(V.FLOATS, "even_totals", T.address_of(first))
+    return V.extern(V.FLOATS, "even_totals", T.address_of(first))
 
 
 def transpose(target: V.Expr, source: V.Expr) -> V.Expr:
     """Transpose `lanes()` vectors of fp32, whose lanes count in split order."""
-    return _call("int32", "transpose", T.address_of(target), T.address_of(source))
+    return V.extern("int32", "transpose", T.address_of(target), T.address_of(source))
 
 
 def load_octets(first: V.Expr, count: V.Expr) -> V.Expr:
     """Load `count` bytes and zeros after them into int8 lanes, in the order of memory."""
-    return _call(V.OCTETS, "load_octets", T.address_of(first), count)
+    return V.extern(V.OCTETS, "load_octets", T.address_of(first), count)
 
 
 def store_halves(first: V.Expr, value: V.Expr) -> V.Expr:
     """Store a whole vector of int16 in memory of any type."""
-    return _call("int32", "store_halves", T.address_of(first), value)
+    return V.extern("int32", "store_halves", T.address_of(first), value)
 
 
 def load_words(first: V.Expr, is_second: int) -> V.Expr:
     """Load the first or the second four bytes of each of `lanes() // 2` runs of eight. See `word_runs`."""
-    return _call(V.OCTETS, "load_words", T.address_of(first), is_second)
+    return V.extern(V.OCTETS, "load_words", T.address_of(first), is_second)
 
 
 def word_runs() -> list[int]:
@@ -99,38 +99,34 @@ def word_runs() -> list[int]:
 
 def pick_bytes(first: V.Expr, count: int, order: V.Expr) -> V.Expr:
     """Return in each int8 lane the byte that `order` names of 2, 4, 8 or 16, or zero where that is negative."""
-    return _call(V.OCTETS, "pick_bytes", T.address_of(first), count, order)
+    return V.extern(V.OCTETS, "pick_bytes", T.address_of(first), count, order)
 
 
 def shifted_even_octets(value: V.Expr, count: int) -> V.Expr:
     """Return the even int8 lanes in int16 lanes, shifted left by at most 7."""
-    return _call(V.HALVES, "shifted_even_octets", value, count)
+    return V.extern(V.HALVES, "shifted_even_octets", value, count)
 
 
 def as_halves(value: V.Expr) -> V.Expr:
     """Reinterpret int8 lanes as int16 lanes."""
-    return _call(V.HALVES, "as_halves", value)
+    return V.extern(V.HALVES, "as_halves", value)
 
 
 def as_octets(value: V.Expr) -> V.Expr:
     """Reinterpret int16 lanes as int8 lanes."""
-    return _call(V.OCTETS, "as_octets", value)
+    return V.extern(V.OCTETS, "as_octets", value)
 
 
 def as_words(value: V.Expr) -> V.Expr:
     """Reinterpret int8 lanes as the even lanes of an int32 vector."""
-    return _call(V.INTS, "as_words", value)
+    return V.extern(V.INTS, "as_words", value)
 
 
 def opaque(count: V.Expr) -> V.Expr:
     """Hide a count from the compiler, which would otherwise copy a long loop body for each turn."""
-    return V.keep(_call("int64", "opaque", T.cast(count, "int64")))
+    return V.keep(V.extern("int64", "opaque", T.cast(count, "int64")))
 
 
 def from_fp16(evens: V.Expr, odds: V.Expr) -> list[V.Expr]:
     """Return the pair of fp32 vectors whose even and odd elements have these fp16 bits."""
-    return [_call(V.FLOATS, "from_fp16", evens, odds, is_second) for is_second in (0, 1)]
-
-
-def _call(dtype: str, function: str, *arguments: V.Expr) -> V.Expr:
-    return T.call_extern(dtype, f"tl::{function}", *arguments)
+    return [V.extern(V.FLOATS, "from_fp16", evens, odds, is_second) for is_second in (0, 1)]

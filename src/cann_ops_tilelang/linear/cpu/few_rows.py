@@ -1,4 +1,4 @@
-"""The product for few rows, which goes at the speed at which the weights are read.
+"""The product for few rows, which reading and decoding the weights bounds.
 
 One kernel rearranges `x`. The other reads each weight once, decodes it in registers and takes dot products.
 """
@@ -42,9 +42,11 @@ def most_rows(x: Tensor, weight: Weight) -> int:
     return _MOST_ROWS if weight_format.is_e2m1 else lanes * 5 // 8
 
 
-def multiply(call: Call, x: Tensor, weight: Weight, bias: Tensor | None, experts: Experts | None, y: Tensor) -> None:
-    """Fill the rows of `y` of the experts that have at most `most_rows`."""
-    weight_format, lanes, most = operands.format_of(weight), isa.current().lanes, most_rows(x, weight)
+def multiply(
+    call: Call, x: Tensor, weight: Weight, bias: Tensor | None, experts: Experts | None, most: int, y: Tensor
+) -> None:
+    """Fill the rows of `y` of the experts that have at most `most`, which `most_rows` gave."""
+    weight_format, lanes = operands.format_of(weight), isa.current().lanes
     method, rows, count = _method(weight_format), y.numel() // weight.height, len(experts.ends) if experts else 1
     pitch = (-(-weight.width // (method.step_vectors * lanes)) * method.prepared_vectors + 1) * lanes
     prepared = call.empty((min(rows, count * most), pitch), torch.float32)
@@ -70,7 +72,7 @@ def multiply(call: Call, x: Tensor, weight: Weight, bias: Tensor | None, experts
 def _method(weight_format: WeightFormat) -> Method:
     if weight_format.is_e2m1:
         return IntegerDots()
-    # Converting fp16 holds back AMD's first processors with AVX2. With AVX-512, memory is the limit either way.
+    # Converting fp16 holds back AMD's first processors with AVX2.
     is_faster = isa.current() is isa.AVX2 and isa.multiplies_subnormals_quickly()
     is_tiny = is_faster and weight_format.is_e4m3 and weight_format.block_columns % 32 == 0
     step = math.gcd(weight_format.block_columns, _LONGEST_STEP)

@@ -22,7 +22,7 @@ def forward(call: Call, *, x: Tensor, weight: Weight, bias: Tensor | None, exper
     if rows:
         _clear_gaps(experts, y)
         if most:
-            few_rows.multiply(call, x, weight, bias, experts, y)
+            few_rows.multiply(call, x, weight, bias, experts, most, y)
         if rows > most:
             many_rows.multiply(x, weight, bias, experts, most + 1, y)
 

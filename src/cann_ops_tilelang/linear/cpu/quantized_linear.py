@@ -8,11 +8,11 @@ from cann_ops_tilelang.runtime import Call
 
 
 def forward(call: Call, *, x: Tensor, weight: Weight, bias: Tensor | None, y: Tensor) -> None:
-    rows = y.numel() // weight.height
-    if rows > few_rows.most_rows(x, weight):
+    rows, most = y.numel() // weight.height, few_rows.most_rows(x, weight)
+    if rows > most:
         many_rows.multiply(x, weight, bias, None, 1, y)
     elif rows:
-        few_rows.multiply(call, x, weight, bias, None, y)
+        few_rows.multiply(call, x, weight, bias, None, most, y)
 
 
 def backward(call: Call, *, grad_y: Tensor, weight: Weight, grad_x: Tensor) -> None:
