@@ -8,6 +8,7 @@ from cann_ops_tilelang import (
     config,
     engram,
     linear,
+    loss,
     mhc,
     moe,
     nn,
@@ -37,6 +38,7 @@ from cann_ops_tilelang.linear import (
     quantized_linear,
     quantized_linear_backward,
 )
+from cann_ops_tilelang.loss import cross_entropy_forward
 from cann_ops_tilelang.mhc import (
     expand_to_mhc_backward,
     expand_to_mhc_forward,
@@ -117,6 +119,7 @@ __all__ = [
     "cast_back",
     "checkpoint",
     "config",
+    "cross_entropy_forward",
     "dynamic_mx_dequant",
     "dynamic_mx_quant",
     "engram",
@@ -140,6 +143,7 @@ __all__ = [
     "grouped_linear_weight_backward",
     "layer_norm_fn",
     "linear",
+    "loss",
     "mhc",
     "mhc_fn_normw_merge_backward",
     "mhc_fn_normw_merge_forward",

@@ -194,7 +194,7 @@ def test_what_a_back_end_refuses_is_skipped():
     ("arguments", "message"),
     [
         ("--width 0", "Invalid value"),
-        ("gate", "no operator or family 'gate'; choose from attention, engram, linear, mhc, "),
+        ("gate", "no operator or family 'gate'; choose from attention, engram, linear, loss, mhc, "),
         ("--cast row", "must start with one of token, block"),
         ("--cast token:block=1x32", "a token cast has the options fmt, group, "),
         ("--cast block:block=32", "block must be ROWSxCOLUMNS, got '32'"),

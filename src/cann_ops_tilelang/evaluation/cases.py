@@ -7,13 +7,14 @@ from cann_ops_tilelang.attention import cases as attention
 from cann_ops_tilelang.engram import cases as engram
 from cann_ops_tilelang.evaluation.case import Case, Operator
 from cann_ops_tilelang.linear import cases as linear
+from cann_ops_tilelang.loss import cases as loss
 from cann_ops_tilelang.mhc import cases as mhc
 from cann_ops_tilelang.moe import cases as moe
 from cann_ops_tilelang.normalization import cases as normalization
 from cann_ops_tilelang.quant import cases as quant
 from cann_ops_tilelang.tensor import cases as tensor
 
-_FAMILIES = engram, mhc, quant, normalization, linear, moe, attention, tensor
+_FAMILIES = engram, mhc, quant, normalization, linear, moe, attention, loss, tensor
 
 OPERATORS = {operator.name: operator for family in _FAMILIES for operator in family.OPERATORS}
 

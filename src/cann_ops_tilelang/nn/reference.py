@@ -138,3 +138,13 @@ def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor | None = None, eps:
 
 def _wide(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def linear_cross_entropy(
+    x: Tensor, weight: Tensor, targets: Tensor, *, ignore_index: int = -100, reduction: str = "mean"
+) -> Tensor:
+    """See `functional.linear_cross_entropy`."""
+    precision = torch.promote_types(x.dtype, torch.float32)
+    logits = x.to(precision).reshape(-1, x.shape[-1]) @ weight.to(precision).T
+    loss = torch.nn.functional.cross_entropy(logits, targets.flatten(), ignore_index=ignore_index, reduction=reduction)
+    return loss.view(targets.shape) if reduction == "none" else loss

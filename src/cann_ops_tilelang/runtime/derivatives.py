@@ -112,6 +112,7 @@ class Gradient:
                 returned = self._kernel.redispatch(keys, arguments)
         outputs = (returned,) if isinstance(returned, Tensor) else tuple(returned)
         ctx.mark_non_differentiable(*outputs[self._differentiable :])
+        ctx._materialize_non_diff_grads = False  # the backward would get zeros of each statistic's size
 
         values = dict(zip(self._kernel.positions, arguments, strict=False))
         values |= zip(self._results, outputs, strict=False)

@@ -8,7 +8,7 @@ import pytest
 from cann_ops_tilelang.evaluation.case import Case, Operator, fields
 
 # The CPU's kernels take these at run time, as they do every float.
-_SIZES_AND_VALUES = "tokens", "hidden", "width", "shape", "fill", "layout"
+_SIZES_AND_VALUES = "tokens", "hidden", "width", "vocabulary", "shape", "fill", "layout"
 
 
 def is_like_a_smoke_test(case: Case) -> bool:

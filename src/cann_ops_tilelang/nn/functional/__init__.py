@@ -3,6 +3,7 @@
 from cann_ops_tilelang.nn.functional.activation import swiglu
 from cann_ops_tilelang.nn.functional.experts import moe_combine, moe_dispatch, moe_route
 from cann_ops_tilelang.nn.functional.gate import engram_gate
+from cann_ops_tilelang.nn.functional.loss import linear_cross_entropy
 from cann_ops_tilelang.nn.functional.mixes import mhc_head, mhc_mixes, mhc_pre, sinkhorn
 from cann_ops_tilelang.nn.functional.norm import add_rms_norm, rms_norm
 from cann_ops_tilelang.nn.functional.quantization import fake_quantize
@@ -13,6 +14,7 @@ __all__ = [
     "add_rms_norm",
     "engram_gate",
     "fake_quantize",
+    "linear_cross_entropy",
     "mhc_apply_mix",
     "mhc_expand",
     "mhc_head",

@@ -1,0 +1,1 @@
+"""The loss kernels for the CPU, each with its launcher."""
