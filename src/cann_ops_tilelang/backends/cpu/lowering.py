@@ -23,8 +23,21 @@ _PASSES = {
     "tl.UnrollLoop": {"explicit_unroll": True},
 }
 
+# These find nothing to do in the dialect's kernels, and would take most of the lowering's time to find that.
+_IDLE_PASSES = (
+    "tl.LegalizeNegativeIndex",  # no kernel counts an index from the end
+    "tl.AddWrapperForSingleBufStore",  # nor has it fragments, reducers or loops for TileLang to vectorize
+    "tl.LayoutInference",
+    "tl.ReducerPlanAndMaterialize",
+    "tl.DecoupleTypeCast",
+    "tl.LegalizeVectorizedLoop",
+    "tirx.RemoveNoOp",  # the C++ compiler does both
+    "s_tir.HoistIfThenElse",
+)
+
+_C_LINKAGE = '#ifdef __cplusplus\nextern "C"\n#endif\n'
 # The generator declares every helper again with C linkage, which overloads and templates cannot have.
-_DECLARATION = re.compile(r'#ifdef __cplusplus\nextern "C"\n#endif\n.*\);\n')
+_DECLARATION = re.compile(_C_LINKAGE + r".*\);\n")
 
 _ARRAY = re.compile(r"^ +(?P<type>\w[\w ]*) (?P<name>\w+)\[(?P<length>\d+)\];$", re.MULTILINE)
 _VECTOR_TYPES = "float2", "int32_t2", "int16_t2", "int8_t2"
@@ -47,18 +60,23 @@ extern "C" __attribute__((visibility("default"))) void launch(const tl::Request*
 
 
 @tilelang.tvm.instrument.pass_instrument
-class _WithoutNegativeIndices:
-    """No kernel counts an index from the end. Looking for those takes nine tenths of a long kernel's lowering."""
+class _WithoutIdlePasses:
+    """Leaves out `_IDLE_PASSES`, and the runs of the simplifier that its last one makes up for."""
+
+    def __init__(self) -> None:
+        self._simplifications = itertools.count(1)
 
     def should_run(self, module: Any, info: Any) -> bool:
-        return info.name != "tl.LegalizeNegativeIndex"
+        if info.name == "tl.Simplify":
+            return next(self._simplifications) not in (2, 3, 4)
+        return info.name not in _IDLE_PASSES
 
 
 def lower(definition: Definition, lanes: int) -> tuple[str, Signature]:
     """Return the source of a kernel, whose first parameter is the index of its task, and how to call it."""
     with dialect.tracing(lanes):
         function = definition.trace()
-    context = tilelang.tvm.transform.PassContext(config=_PASSES, instruments=[_WithoutNegativeIndices()])
+    context = tilelang.tvm.transform.PassContext(config=_PASSES, instruments=[_WithoutIdlePasses()])
     with context, tilelang.tvm.target.Target("c"):
         lowered = tilelang.lower(function, target="c", target_host="c")
     (kernel,) = lowered.device_mod.functions.values()
@@ -71,7 +89,9 @@ def lower(definition: Definition, lanes: int) -> tuple[str, Signature]:
     task = function.params[0].name
     arguments = ", ".join("task" if name == task else f"arguments[{names.index(name)}]" for name in used)
     entry = _ENTRY.format(kernel=kernel.attrs["global_symbol"], arguments=arguments)
-    return _spare_stack(_DECLARATION.sub("", lowered.kernel_source), lanes) + entry, signature
+    # A kernel that other files could call would be compiled twice: by itself, and inside `run`.
+    source = _DECLARATION.sub("", lowered.kernel_source).replace(_C_LINKAGE, "static ")
+    return _spare_stack(source, lanes) + entry, signature
 
 
 def _spare_stack(source: str, lanes: int) -> str:
