@@ -161,6 +161,11 @@ def should_print_kernel_source() -> bool:
     return _is_on("OPS_TILELANG_PRINT_KERNEL_SOURCE")
 
 
+def is_quiet() -> bool:
+    """Tell whether `OPS_TILELANG_QUIET` asks for no word of the builds that a call waits for."""
+    return _is_on("OPS_TILELANG_QUIET")
+
+
 def is_compilation_allowed() -> bool:
     """Tell whether a kernel that no cache holds may be built. `OPS_TILELANG_NO_COMPILE` forbids it too."""
     return _settings.may_compile and not _is_on("OPS_TILELANG_NO_COMPILE")

@@ -112,6 +112,31 @@ def test_an_entry_of_the_first_format_is_not_trusted_but_is_evicted(folder, monk
     assert [fetch()] == list(folder.iterdir())
 
 
+def test_only_a_build_is_announced_and_not_on_the_standard_output(folder, capfd, monkeypatch):
+    for name in ("RANK", "OPS_TILELANG_QUIET"):
+        monkeypatch.delenv(name, raising=False)
+    fetch()
+    fetch()
+    line = "building the kernel cpu-{}, which is then cached for next time\n"
+    assert capfd.readouterr() == ("", "ops-tilelang: " + line.format("kernel"))
+    monkeypatch.setenv("RANK", "3")
+    fetch(name="other")
+    assert capfd.readouterr() == ("", "ops-tilelang (rank 3): " + line.format("other"))
+    monkeypatch.setenv("OPS_TILELANG_QUIET", "1")
+    fetch(name="third")
+    assert capfd.readouterr() == ("", "")
+
+
+def test_a_build_needs_no_standard_error(folder, capsys, monkeypatch):
+    with open(os.devnull, "w") as closed:
+        pass
+    for name, stream in (("closed", closed), ("none", None)):
+        with monkeypatch.context() as context:
+            context.setattr("sys.stderr", stream)
+            fetch(name=name)
+    assert (names(), capsys.readouterr().out) == (["closed", "none"], "")
+
+
 def test_an_unusable_folder_is_named(folder):
     folder.write_text("a file")
     with pytest.raises(RuntimeError, match="OPS_TILELANG_CACHE_DIR"):

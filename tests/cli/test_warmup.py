@@ -1,5 +1,4 @@
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -9,7 +8,7 @@ import cann_ops_tilelang as ops
 from cann_ops_tilelang import nn
 from cann_ops_tilelang.backends import dry_run
 from cann_ops_tilelang.cli import app
-from cann_ops_tilelang.evaluation import benchmark, building, cases, coverage, targets
+from cann_ops_tilelang.evaluation import benchmark, cases, coverage, targets
 from cann_ops_tilelang.evaluation.case import Model
 from cann_ops_tilelang.evaluation.cast_options import parse_cast
 from cann_ops_tilelang.nn import functional
@@ -48,12 +47,6 @@ def warmup(*arguments):
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("OPS_TILELANG_CACHE_DIR", str(tmp_path / "cache"))
     return tmp_path / "cache"
-
-
-@pytest.fixture
-def _no_processes(monkeypatch):
-    """A new process takes seconds to import TileLang."""
-    monkeypatch.setattr(building, "ProcessPoolExecutor", lambda jobs, context: ThreadPoolExecutor(jobs))
 
 
 def run_every_layer(tokens, streams, dtype):
@@ -144,11 +137,10 @@ def test_a_dry_run_builds_nothing(folder):
     assert not folder.exists()
 
 
-@pytest.mark.usefixtures("_no_processes")
 def test_kernels_are_built_once_and_checked_under_the_switch(folder, monkeypatch):
     def summary(switch):
         monkeypatch.setenv("OPS_TILELANG_NO_COMPILE", switch)
-        result = warmup(*ONE_KERNEL)
+        result = warmup(*ONE_KERNEL, "--jobs", 1)
         return result.exit_code, result.stdout.splitlines()[-1].removesuffix(f", in {folder}")
 
     assert summary("1") == (1, "0 built, 0 already cached, 1 failed")
@@ -160,10 +152,10 @@ def test_kernels_are_built_once_and_checked_under_the_switch(folder, monkeypatch
     assert output.all()
 
 
-@pytest.mark.usefixtures("_no_processes", "folder")
+@pytest.mark.usefixtures("folder")
 def test_each_failed_build_is_named(monkeypatch):
     monkeypatch.setenv("CXX", f"""{sys.executable} -S -c 'import sys; sys.exit("-o" in sys.argv and "no space")'""")
-    result = warmup(*ONE_KERNEL, "--streams", 2, "--streams", 3)
+    result = warmup(*ONE_KERNEL, "--streams", 2, "--streams", 3, "--jobs", 2)
     assert result.exit_code == 1
     assert all(f"FAILED mhc.cpu.expand.expand_forward(bfloat16, {streams})" in result.stdout for streams in (2, 3))
     assert result.stdout.count("\nno space") == 2
@@ -174,7 +166,7 @@ def test_a_server_runs_from_what_workers_built_and_writes_nothing(folder, python
     def files():
         return {path: path.stat().st_mtime_ns for path in (folder, *folder.rglob("*"))}
 
-    result = python("-m", "cann_ops_tilelang", "warmup", "expand_to_mhc_backward", *ONE_KERNEL, "--jobs", 2)
+    result = python("-m", "cann_ops_tilelang", "warmup", "expand_to_mhc_backward", *ONE_KERNEL, "--jobs", 4)
     assert (result.returncode, result.stdout) == (0, f"2 built, 0 already cached, 0 failed, in {folder}\n")
     before, server = files(), python("-c", SERVER, OPS_TILELANG_NO_COMPILE="1")
     assert server.stdout == "False\n", server.stderr

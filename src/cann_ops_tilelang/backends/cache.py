@@ -12,7 +12,7 @@ from pathlib import Path
 import platformdirs
 
 from cann_ops_tilelang import config
-from cann_ops_tilelang.backends import cache_files
+from cann_ops_tilelang.backends import cache_files, progress
 from cann_ops_tilelang.backends.cache_files import checksum
 
 # It is part of every key. Version 1 could store a failed build as a good one.
@@ -80,16 +80,27 @@ def fetch(name: str, key: Mapping[str, object], build: Callable[[Path], None]) -
     once, one builds and the others wait. A warm cache may be read-only. While compilation is switched off nothing
     is written, and a miss raises an error that shows the key's `definition`, else `name`.
     """
-    label = f"{name}-{checksum(ascii((_VERSION, sorted(key.items()))).encode())[:24]}"
-    folders = _directories()
+    label, folders = _label(name, key), _directories()
     with ExitStack() as holds:
         entry = _find(folders, label, holds)
         if config.is_compilation_allowed():
-            entry = entry or _build(folders[-1], label, build, holds)
+            entry = entry or _build(folders[-1], name, label, build, holds)
             cache_files.mark_used(entry)
         if entry is None:
             raise CompilationRefused.of(key.get("definition", name), f"the cache {folders[0]}")
         yield entry
+
+
+def would_build(name: str, key: Mapping[str, object]) -> bool:
+    """Tell whether `fetch` would find no entry, and could make one."""
+    folders = _directories()
+    with ExitStack() as holds:
+        is_missing = config.is_compilation_allowed() and not _find(folders, _label(name, key), holds)
+    return is_missing and is_writable(folders[-1])
+
+
+def _label(name: str, key: Mapping[str, object]) -> str:
+    return f"{name}-{checksum(ascii((_VERSION, sorted(key.items()))).encode())[:24]}"
 
 
 def _places(folder: Path, label: str) -> tuple[Path, Path]:
@@ -101,7 +112,7 @@ def _find(folders: Iterable[Path], label: str, holds: ExitStack) -> Path | None:
     return next((place for place in places if cache_files.hold_if_intact(place, holds)), None)
 
 
-def _build(folder: Path, label: str, build: Callable[[Path], None], holds: ExitStack) -> Path:
+def _build(folder: Path, name: str, label: str, build: Callable[[Path], None], holds: ExitStack) -> Path:
     limit = size_limit()
     with _writing_to(folder):
         folder.mkdir(parents=True, exist_ok=True)
@@ -110,6 +121,7 @@ def _build(folder: Path, label: str, build: Callable[[Path], None], holds: ExitS
             return entry
         with _writing_to(folder):
             partial = cache_files.start_build(folder / label, holds)
+        progress.announce(name)
         build(partial)
         # A process that could not have the lock may have been faster.
         entry = _find([folder], label, holds) or cache_files.publish(partial, _places(folder, label))

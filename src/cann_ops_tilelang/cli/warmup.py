@@ -103,13 +103,12 @@ def _fill_cache(kernels: Sequence[Definition], target: str, jobs: int) -> tuple[
     if not (missing and config.is_compilation_allowed()):
         return cached, missing
     common.err.print(f"Building {len(missing)} of {len(kernels)} kernels, {min(jobs, len(missing))} at a time")
-    failures = {}
+    faults = {}
     for done, (definition, fault) in enumerate(building.build(list(missing), target, jobs), 1):
         common.err.print(f"[{done}/{len(missing)}] {definition}")
-        # TileLang only logs a kernel that it could not store, so a build counts once it has been found again.
-        if fault := fault or building.why_not_cached(definition, target):
-            failures[definition] = fault
-    return cached, failures
+        faults[definition] = fault
+    # TileLang only logs a kernel that it could not store, so a build counts once it has been found again.
+    return cached, {each: found for each in missing if (found := faults[each] or building.why_not_cached(each, target))}
 
 
 def _require_calls(names: Sequence[str], calls: Sequence[Case]) -> None:

@@ -6,6 +6,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
+from cann_ops_tilelang.backends import locks
 from cann_ops_tilelang.backends.compiler import Compiler
 
 FOLDER = Path(__file__).parent / "include"
@@ -14,14 +15,22 @@ _FIRST = Path("tl_templates/cpp/common.h")  # what a generated source includes
 _PLAIN_BUILDS = 2  # precompiling takes as long as it saves two builds
 
 _builds: collections.Counter[tuple[Compiler, tuple[str, ...]]] = collections.Counter()
+_precompiling = locks.fork_safe()
 
 
 def search_flags(cxx: Compiler, flags: tuple[str, ...]) -> list[str]:
     """Return the flags by which a kernel that is built with `flags` finds the headers. Its code is the same anyhow."""
     _builds[cxx, flags] += 1
     # GCC takes a precompiled header from the first folder if it is there and fits, and else goes on to the source.
-    folder = _precompiled(cxx, flags) if _builds[cxx, flags] > _PLAIN_BUILDS else None
+    folder = precompile(cxx, flags) if _builds[cxx, flags] > _PLAIN_BUILDS else None
     return [f"-I{FOLDER}"] if folder is None else [f"-I{folder.name}", f"-I{FOLDER}"]
+
+
+def precompile(cxx: Compiler, flags: tuple[str, ...]) -> tempfile.TemporaryDirectory[str] | None:
+    """Have every later build use a precompiled header, and return its folder."""
+    _builds[cxx, flags] += _PLAIN_BUILDS
+    with _precompiling:
+        return _precompiled(cxx, flags)
 
 
 @functools.cache

@@ -14,7 +14,7 @@ import torch
 
 from cann_ops_tilelang import config
 from cann_ops_tilelang.backends import cache, compiler, dry_run, locks, sources, toolchain
-from cann_ops_tilelang.backends.cpu import headers, isa, openmp, replay
+from cann_ops_tilelang.backends.cpu import batches, headers, isa, openmp, replay
 from cann_ops_tilelang.backends.cpu.signature import Signature
 from cann_ops_tilelang.backends.definition import Definition
 
@@ -126,13 +126,34 @@ def kernel(factory: Callable[_Parameters, Any]) -> Callable[_Parameters, Callabl
     return load
 
 
-_load = functools.cache(Kernel)
+@functools.cache
+def _load(definition: Definition, instructions: isa.InstructionSet) -> Kernel:
+    if batches.forecasts and _is_awaited(definition, instructions) and (batch := batches.foreseen_with(definition)):
+        _build_together(batch, instructions)
+    return Kernel(definition, instructions)
+
+
+# No batch takes a kernel twice. If it failed, or the cache does not keep it, every further miss would start another.
+_batched: set[tuple[Definition, isa.InstructionSet]] = set()
+
+
+def _is_awaited(definition: Definition, instructions: isa.InstructionSet) -> bool:
+    return (definition, instructions) not in _batched and cache.would_build(*_identity(definition, instructions))
+
+
+def _build_together(batch: batches.Batch, instructions: isa.InstructionSet) -> None:
+    def build_one(definition: Definition) -> None:
+        with _fetch(definition, instructions):
+            pass
+
+    missing = [each for each in batch.kernels if _is_awaited(each, instructions)]
+    if len(missing) > 1:
+        prepare = functools.partial(headers.precompile, compiler.find(), _flags(instructions))
+        batches.build(batch._replace(kernels=missing), prepare, build_one)
+        _batched.update((each, instructions) for each in missing)
 
 
 def _fetch(definition: Definition, instructions: isa.InstructionSet) -> AbstractContextManager[Path]:
-    cxx = compiler.find()
-    flags = (*_FLAGS, *instructions.flags, f"-DTL_REGISTER_LANES={instructions.lanes // 2}")
-
     def build(folder: Path) -> None:
         toolchain.load()
         with locks.tilelang:
@@ -141,14 +162,24 @@ def _fetch(definition: Definition, instructions: isa.InstructionSet) -> Abstract
             source, signature = lower(definition, instructions.lanes)
         (folder / "kernel.cc").write_text(source)
         (folder / "signature.json").write_text(json.dumps(signature))
+        cxx, flags = compiler.find(), _flags(instructions)
         cxx.build_library([folder / "kernel.cc"], folder / "kernel.so", [*flags, *headers.search_flags(cxx, flags)])
 
+    return cache.fetch(*_identity(definition, instructions), build)
+
+
+def _flags(instructions: isa.InstructionSet) -> tuple[str, ...]:
+    return (*_FLAGS, *instructions.flags, f"-DTL_REGISTER_LANES={instructions.lanes // 2}")
+
+
+def _identity(definition: Definition, instructions: isa.InstructionSet) -> tuple[str, dict[str, object]]:
+    """Return a kernel's name and key in the cache."""
     # The flags name every extension that the code may use, so processors of one level can share a cache.
     processor = platform.system(), platform.machine(), platform.libc_ver(), isa.supported()[0].name
     key = {
         "headers": sources.folder_digest(headers.FOLDER, "**/*"),
-        "compiler": cxx,
-        "flags": flags,
+        "compiler": compiler.find(),
+        "flags": _flags(instructions),
         "processor": processor,
     }
-    return cache.fetch(f"cpu-{definition.function}", definition.key() | key, build)
+    return f"cpu-{definition.function}", definition.key() | key

@@ -186,8 +186,9 @@ def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
 
 def check_values(check: Check, *arguments: Tensor) -> None:
     """Call `check` on some of the operator's arguments: now, and before the launches of each repetition."""
-    with unwatched():
-        check(*arguments)
+    if dry_run.state.wanted is None:  # in a dry run, no kernel has written them
+        with unwatched():
+            check(*arguments)
     if (recording := _active.recording) is not None:
         known = {id(each): number for number, each in enumerate(recording.tensors[: recording.first_allocation])}
         recording.is_repeatable &= all(id(each) in known for each in arguments) and not recording.launches
