@@ -17,7 +17,13 @@ from cann_ops_tilelang import (
     tensor,
     transform,
 )
-from cann_ops_tilelang.attention import apply_rotary, rotary_embedding
+from cann_ops_tilelang.attention import (
+    apply_rotary,
+    lightning_indexer,
+    rotary_embedding,
+    sparse_attention_backward,
+    sparse_attention_forward,
+)
 from cann_ops_tilelang.backends.cpu.memory import release_memory
 from cann_ops_tilelang.backends.simulation import simulate
 from cann_ops_tilelang.engram import (
@@ -142,6 +148,7 @@ __all__ = [
     "grouped_linear_backward",
     "grouped_linear_weight_backward",
     "layer_norm_fn",
+    "lightning_indexer",
     "linear",
     "loss",
     "mhc",
@@ -197,6 +204,8 @@ __all__ = [
     "rotary_embedding",
     "simulate",
     "simulate_kernel",
+    "sparse_attention_backward",
+    "sparse_attention_forward",
     "swiglu_backward",
     "swiglu_backward_and_per_token_cast",
     "swiglu_forward",

@@ -20,6 +20,7 @@ from cann_ops_tilelang.nn.functional import (
     rms_norm,
     rope,
     sinkhorn,
+    sparse_attention,
     swiglu,
 )
 from cann_ops_tilelang.nn.hyper_connection import HyperConnection, HyperHead
@@ -58,5 +59,6 @@ __all__ = [
     "rms_norm",
     "rope",
     "sinkhorn",
+    "sparse_attention",
     "swiglu",
 ]

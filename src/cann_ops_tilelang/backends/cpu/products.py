@@ -10,6 +10,11 @@ from cann_ops_tilelang.backends.cpu import dialect as V
 from cann_ops_tilelang.backends.cpu.language import T
 
 
+def flat(name: str, storage: str) -> V.Buffer:
+    """Declare a contiguous tensor of any shape."""
+    return T.Tensor(V.sizes(f"{name}_size"), storage)
+
+
 def load_split(first: V.Expr, size: V.Expr = None) -> V.Expr:
     """Load a vector of fp32 that lies in split order, which takes no shuffle. Zeros follow its first `size` bytes."""
     return V.extern(V.FLOATS, "load_split", T.address_of(first), 4 * V.lanes() if size is None else size)

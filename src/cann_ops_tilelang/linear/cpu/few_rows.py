@@ -19,7 +19,7 @@ from cann_ops_tilelang.codec.cpu.weights import WeightFormat
 from cann_ops_tilelang.linear.cpu import operands
 from cann_ops_tilelang.linear.cpu.dots import FloatDots
 from cann_ops_tilelang.linear.cpu.integer_dots import IntegerDots
-from cann_ops_tilelang.linear.cpu.operands import Layout, Span, flat
+from cann_ops_tilelang.linear.cpu.operands import Layout, Span
 from cann_ops_tilelang.linear.cpu.steps import ROWS, Tile
 from cann_ops_tilelang.linear.weight import Experts, Weight
 from cann_ops_tilelang.runtime import Call
@@ -91,14 +91,14 @@ def prepare_rows(method: Method, dtype: torch.dtype) -> V.PrimFunc:
     @T.prim_func
     def prepare_rows(
         t: T.int64,
-        x: flat("x", V.storage(dtype)),
+        x: P.flat("x", V.storage(dtype)),
         width: T.int64,
-        ends: flat("ends", "int32"),
+        ends: P.flat("ends", "int32"),
         experts: T.int64,
         alignment: T.int64,
         rows: T.int64,
         most: T.int64,
-        prepared: flat("prepared", "float32"),
+        prepared: P.flat("prepared", "float32"),
         pitch: T.int64,
     ) -> None:
         with T.Kernel(1):
@@ -125,23 +125,23 @@ def stream_weights(
     @T.prim_func
     def stream_weights(
         task: T.int64,
-        prepared: flat("prepared", "float32"),
+        prepared: P.flat("prepared", "float32"),
         pitch: T.int64,
-        codes: flat("codes", weight_format.code_storage),
-        scales: flat("scales", weight_format.scale_storage),
-        tensor_scale: flat("tensor_scale", "float32"),
+        codes: P.flat("codes", weight_format.code_storage),
+        scales: P.flat("scales", weight_format.scale_storage),
+        tensor_scale: P.flat("tensor_scale", "float32"),
         scale_parts: T.int64,
         height: T.int64,
         width: T.int64,
-        bias: flat("bias", V.storage(bias_dtype)),
+        bias: P.flat("bias", V.storage(bias_dtype)),
         has_bias: T.int64,
-        ends: flat("ends", "int32"),
+        ends: P.flat("ends", "int32"),
         experts: T.int64,
         alignment: T.int64,
         rows: T.int64,
         most: T.int64,
         span: T.int64,
-        y: flat("y", V.storage(dtype)),
+        y: P.flat("y", V.storage(dtype)),
     ) -> None:
         with T.Kernel(1):
             layout, parts = Layout(ends, experts, alignment, rows), V.keep(V.ceil_div(height, span))

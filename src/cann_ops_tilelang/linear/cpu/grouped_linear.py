@@ -7,10 +7,11 @@ from torch import Tensor
 
 from cann_ops_tilelang.backends import cpu
 from cann_ops_tilelang.backends.cpu import dialect as V
+from cann_ops_tilelang.backends.cpu import products as P
 from cann_ops_tilelang.backends.cpu.isa import Unit
 from cann_ops_tilelang.backends.cpu.language import T
 from cann_ops_tilelang.linear.cpu import few_rows, many_rows, operands, packing, tiles
-from cann_ops_tilelang.linear.cpu.operands import Layout, flat
+from cann_ops_tilelang.linear.cpu.operands import Layout
 from cann_ops_tilelang.linear.cpu.tiles import MOST_LEFT, MOST_RIGHT
 from cann_ops_tilelang.linear.weight import Experts, Weight
 from cann_ops_tilelang.runtime import Call
@@ -64,12 +65,12 @@ def clear_gaps() -> V.PrimFunc:
     @T.prim_func
     def clear_gaps(
         expert: T.int64,
-        ends: flat("ends", "int32"),
+        ends: P.flat("ends", "int32"),
         experts: T.int64,
         alignment: T.int64,
         rows: T.int64,
         row_bytes: T.int64,
-        result: flat("result", "uint8"),
+        result: P.flat("result", "uint8"),
     ) -> None:
         with T.Kernel(1):
             if alignment > 1 or expert == experts - 1:
@@ -90,9 +91,9 @@ def outer_products(unit: Unit, dtype: torch.dtype, out_dtype: torch.dtype) -> V.
     @T.prim_func
     def outer_products(
         task: T.int64,
-        grad_y: flat("grad_y", V.storage(dtype)),
-        x: flat("x", V.storage(dtype)),
-        ends: flat("ends", "int32"),
+        grad_y: P.flat("grad_y", V.storage(dtype)),
+        x: P.flat("x", V.storage(dtype)),
+        ends: P.flat("ends", "int32"),
         experts: T.int64,
         alignment: T.int64,
         rows: T.int64,

@@ -14,7 +14,7 @@ from cann_ops_tilelang.backends.cpu.language import T
 from cann_ops_tilelang.codec.cpu import weights
 from cann_ops_tilelang.codec.cpu.weights import WeightFormat
 from cann_ops_tilelang.linear.cpu import operands, packing, tiles
-from cann_ops_tilelang.linear.cpu.operands import Layout, flat
+from cann_ops_tilelang.linear.cpu.operands import Layout
 from cann_ops_tilelang.linear.cpu.packing import Rows
 from cann_ops_tilelang.linear.cpu.tiles import MOST_LEFT, MOST_RIGHT
 from cann_ops_tilelang.linear.weight import Experts, Weight
@@ -97,23 +97,23 @@ def panel_product(
     @T.prim_func
     def panel_product(
         task: T.int64,
-        x: flat("x", V.storage(dtype)),
-        codes: flat("codes", weight_format.code_storage),
-        scales: flat("scales", weight_format.scale_storage),
-        tensor_scale: flat("tensor_scale", "float32"),
+        x: P.flat("x", V.storage(dtype)),
+        codes: P.flat("codes", weight_format.code_storage),
+        scales: P.flat("scales", weight_format.scale_storage),
+        tensor_scale: P.flat("tensor_scale", "float32"),
         scale_parts: T.int64,
         height: T.int64,
         width: T.int64,
-        bias: flat("bias", V.storage(bias_dtype)),
+        bias: P.flat("bias", V.storage(bias_dtype)),
         has_bias: T.int64,
-        ends: flat("ends", "int32"),
+        ends: P.flat("ends", "int32"),
         experts: T.int64,
         alignment: T.int64,
         rows: T.int64,
         least: T.int64,
         shares: T.int64,
         span: T.int64,
-        y: flat("y", V.storage(dtype)),
+        y: P.flat("y", V.storage(dtype)),
     ) -> None:
         with T.Kernel(1):
             parts = V.keep(V.ceil_div(height, span))
@@ -157,20 +157,20 @@ def transposed_product(unit: isa.Unit, weight_format: WeightFormat, dtype: torch
     @T.prim_func
     def transposed_product(
         task: T.int64,
-        grad_y: flat("grad_y", V.storage(dtype)),
-        codes: flat("codes", weight_format.code_storage),
-        scales: flat("scales", weight_format.scale_storage),
-        tensor_scale: flat("tensor_scale", "float32"),
+        grad_y: P.flat("grad_y", V.storage(dtype)),
+        codes: P.flat("codes", weight_format.code_storage),
+        scales: P.flat("scales", weight_format.scale_storage),
+        tensor_scale: P.flat("tensor_scale", "float32"),
         scale_parts: T.int64,
         height: T.int64,
         width: T.int64,
-        ends: flat("ends", "int32"),
+        ends: P.flat("ends", "int32"),
         experts: T.int64,
         alignment: T.int64,
         rows: T.int64,
         shares: T.int64,
         span: T.int64,
-        grad_x: flat("grad_x", V.storage(dtype)),
+        grad_x: P.flat("grad_x", V.storage(dtype)),
     ) -> None:
         with T.Kernel(1):
             parts = V.keep(V.ceil_div(width, span))

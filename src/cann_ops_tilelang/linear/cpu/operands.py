@@ -46,11 +46,6 @@ def layout_arguments(experts: Experts | None, rows: int) -> tuple[Tensor | int |
     return (experts.ends, len(experts.ends), experts.alignment, rows) if experts else (None, 0, 1, rows)
 
 
-def flat(name: str, storage: str) -> V.Buffer:
-    """Declare a contiguous tensor of any shape."""
-    return T.Tensor(V.sizes(f"{name}_size"), storage)
-
-
 @dataclass(frozen=True)
 class Span:
     """An expert and its rows."""

@@ -1,6 +1,7 @@
 """Differentiable functions. They take any leading dimensions, and have first derivatives only."""
 
 from cann_ops_tilelang.nn.functional.activation import swiglu
+from cann_ops_tilelang.nn.functional.attention import sparse_attention
 from cann_ops_tilelang.nn.functional.experts import moe_combine, moe_dispatch, moe_route
 from cann_ops_tilelang.nn.functional.gate import engram_gate
 from cann_ops_tilelang.nn.functional.loss import linear_cross_entropy
@@ -27,5 +28,6 @@ __all__ = [
     "rms_norm",
     "rope",
     "sinkhorn",
+    "sparse_attention",
     "swiglu",
 ]
