@@ -42,3 +42,10 @@ def last_axis(name: str, value: Tensor, size: int, meaning: str) -> None:
     check.dtype(name, value, FLOATS)
     if value.ndim == 0 or value.shape[-1] != size:
         raise ValueError(f"{name} must have shape (..., {size}) for the weight's {meaning}, got {tuple(value.shape)}")
+
+
+def bias_gradient(grad_y: Tensor, bias: Tensor | None) -> Tensor | None:
+    """Return the gradient of one weight's bias, if it wants one."""
+    if bias is None or not bias.requires_grad:
+        return None
+    return grad_y.reshape(-1, len(bias)).sum(0, dtype=torch.float32).to(bias.dtype)

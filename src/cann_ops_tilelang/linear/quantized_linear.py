@@ -1,6 +1,5 @@
 """The product with one quantized weight, and the gradient of its input."""
 
-import torch
 from torch import Tensor
 
 from cann_ops_tilelang.linear import arguments
@@ -92,7 +91,5 @@ def _gradient(
     tensor_scale: Tensor | None,
     block: tuple[int, int],
 ) -> tuple[Tensor | None, ...]:
-    grad_bias = None
-    if bias is not None and bias.requires_grad:
-        grad_bias = grad_y.reshape(-1, len(bias)).sum(0, dtype=torch.float32).to(bias.dtype)
-    return _quantized_linear_backward(grad_y, codes, scales, tensor_scale, block), None, None, grad_bias, None
+    grad_x = _quantized_linear_backward(grad_y, codes, scales, tensor_scale, block)
+    return grad_x, None, None, arguments.bias_gradient(grad_y, bias), None

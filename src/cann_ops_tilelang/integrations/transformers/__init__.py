@@ -1,12 +1,14 @@
-"""Hugging Face transformers: loading a model whose weights stay quantized, and patching one to use our kernels."""
+"""Hugging Face transformers: patching a model to use our kernels, and loading one whose weights stay quantized."""
 
-# A pickled model names its patched classes as those of this module.
-from cann_ops_tilelang.integrations.transformers.deepseek_v4 import (
+from cann_ops_tilelang.integrations.transformers.loading import load
+
+# Pickled models name these classes as those of this module.
+from cann_ops_tilelang.integrations.transformers.models.deepseek_v4 import (
     DeepseekV4DecoderLayer,  # noqa: F401
     DeepseekV4HyperConnection,  # noqa: F401
     DeepseekV4HyperHead,  # noqa: F401
-    patch,
 )
-from cann_ops_tilelang.integrations.transformers.loading import load
+from cann_ops_tilelang.integrations.transformers.patching import patch, unpatch
+from cann_ops_tilelang.integrations.transformers.reporting import Report, report
 
-__all__ = ["load", "patch"]
+__all__ = ["Report", "load", "patch", "report", "unpatch"]

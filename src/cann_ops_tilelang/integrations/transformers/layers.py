@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cann_ops_tilelang.integrations.transformers.parts import products
 from cann_ops_tilelang.linear import grouped_linear
 from cann_ops_tilelang.nn import QuantizedExperts, QuantizedLinear
 from cann_ops_tilelang.nn.quantized import experts
@@ -20,34 +21,16 @@ class QuantizedGroupedLinear(QuantizedLinear):
 
     def forward(self, input: Tensor) -> Tensor:
         groups, weight = self.n_groups, self.quantized
-        if torch.is_autocast_enabled("cpu"):
-            input = input.to(torch.get_autocast_dtype("cpu"))
-        by_group = input.reshape(-1, groups, self.in_features).transpose(0, 1)
-        tokens, rows, (height, width) = by_group.shape[1], self.out_features // groups, weight.block
-        scales = weight.scales
+        rows, (height, width), scales = self.out_features // groups, weight.block, weight.scales
         if rows % height:  # a block spans two groups
             scales, height = scales[torch.arange(self.out_features, device=scales.device) // height], 1
-        result = grouped_linear(
-            by_group.flatten(0, 1),
-            weight.codes.view(groups, rows, -1),
-            torch.arange(1, groups + 1, dtype=torch.int32, device=input.device) * tokens,
-            scales.view(groups, rows // height, -1),
-            block=(height, width),
-            tensor_scale=None if weight.tensor_scale is None else weight.tensor_scale.repeat(groups),
+        codes, scales = weight.codes.view(groups, rows, -1), scales.view(groups, rows // height, -1)
+        factor = None if weight.tensor_scale is None else weight.tensor_scale.repeat(groups)
+        return products.by_group(
+            input.to(torch.get_autocast_dtype("cpu")) if torch.is_autocast_enabled("cpu") else input,
+            groups,
+            lambda x, ends: grouped_linear(x, codes, ends, scales, block=(height, width), tensor_scale=factor),
         )
-        return result.view(groups, tokens, rows).transpose(0, 1).reshape(*input.shape[:-1], rows)
-
-
-class PlainHead(torch.nn.Linear):
-    """A head that is not quantized. A token spends long reading it, which our product does faster than PyTorch's."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        weight = self.weight
-        is_decoding = input.numel() == self.in_features and input.is_cpu and not torch.is_grad_enabled()
-        if not (is_decoding and input.dtype == weight.dtype == torch.bfloat16) or torch.is_autocast_enabled("cpu"):
-            return super().forward(input)
-        ends, bias = torch.ones(1, dtype=torch.int32, device="cpu"), None if self.bias is None else self.bias[None]
-        return grouped_linear(input.reshape(1, -1), weight[None], ends, bias=bias).view(*input.shape[:-1], -1)
 
 
 def weight_names(module: Any) -> tuple[str, ...]:

@@ -21,6 +21,7 @@ from cann_ops_tilelang.checkpoint import conversion
 from cann_ops_tilelang.checkpoint.weights import Quantized
 from cann_ops_tilelang.integrations.transformers import layers, placing
 from cann_ops_tilelang.integrations.transformers.contents import Contents, Held, Reader, allocate, decode, metadata
+from cann_ops_tilelang.integrations.transformers.parts import products
 from cann_ops_tilelang.nn.quantized import formats
 from cann_ops_tilelang.nn.quantized.weight import QuantizedWeight
 
@@ -114,7 +115,7 @@ class _Job:
             model._weight_conversions = quantizer.conversions
             return
         if type(head := model.get_output_embeddings()) is torch.nn.Linear:
-            head.__class__ = layers.PlainHead
+            head.__class__ = products.Linear  # a token spends long reading it
         inputs = {tensor.name for weight in contents.weights.values() for tensor in weight.inputs}
         quantizer.companions = self.reader.read(name for name in contents.tensors if name not in inputs)
         quantizer.stored_names, quantizer.dtype = placement.stored_names, self.dtype
@@ -233,9 +234,9 @@ class _Quantizer(HfQuantizer):
         for name, module in list(model.named_modules()):
             if "plain_module" in vars(module):
                 model.set_submodule(name, layers.dequantized(module, dtype))
+        if type(head := model.get_output_embeddings()) is products.Linear:
+            head.__class__ = torch.nn.Linear  # type: ignore[assignment]
         for module in model.modules():
-            if type(module) is layers.PlainHead:
-                module.__class__ = torch.nn.Linear  # type: ignore[assignment]
             for key in ("quantization_config", "compression_config"):
                 getattr(getattr(module, "config", None), "__dict__", {}).pop(key, None)
         return model

@@ -34,7 +34,7 @@ def backward(call: Call, *, grad_y: Tensor, weight: Weight, experts: Experts, gr
         many_rows.multiply_transposed(grad_y, weight, experts, grad_x)
 
 
-def weight_backward(call: Call, *, grad_y: Tensor, x: Tensor, experts: Experts, grad_weight: Tensor) -> None:
+def weight_backward(call: Call, *, grad_y: Tensor, x: Tensor, experts: Experts | None, grad_weight: Tensor) -> None:
     count, height, width = grad_weight.shape
     if grad_weight.numel():
         across = -(-width // MOST_RIGHT)

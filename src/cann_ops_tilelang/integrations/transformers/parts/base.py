@@ -1,0 +1,116 @@
+"""What a patched class is, and what it may assume about its tensors and its children."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from types import FunctionType, MethodType
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from cann_ops_tilelang import config
+from cann_ops_tilelang.runtime import check
+
+Forward = Callable[..., Any]
+
+FORWARDS = "forward", "_old_forward"
+"""Where an instance may hold its class's forward. accelerate's hooks call the second."""
+
+
+class Part(torch.nn.Module):
+    """A patched module keeps its identity, parameters and hooks, and only changes its class for a subclass.
+
+    That has a part as its first base and the plain class as its last. It keeps the plain name, by which transformers,
+    accelerate and FSDP find modules. For a call that the kernels cannot take, it runs the plain forward.
+    """
+
+    role: ClassVar[str]
+    """What the report calls it."""
+    is_cpu_only: ClassVar[bool] = False
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+
+    @classmethod
+    def obstacle(cls, module: Any) -> str:
+        """Say why a plain module must stay as it is."""
+        return ""
+
+
+def plain_class(patched: type) -> type:
+    """Return the class of transformers that a part stands in for."""
+    return patched.__bases__[-1]
+
+
+def fits(*tensors: Tensor) -> bool:
+    """Tell whether the kernels take these. A subclass that wraps others, such as a DTensor, has its own arithmetic."""
+    for tensor in tensors:
+        if tensor.dtype not in check.ACTIVATIONS or hasattr(tensor, "__tensor_flatten__"):
+            return False
+    return tensors[0].is_cpu or tensors[0].device.type in ("cuda", "npu")
+
+
+def is_on_cpu(tensor: Tensor) -> bool:
+    """Tell whether a call would reach the CPU's kernels, and not a simulator's."""
+    return tensor.is_cpu and config.thread_state.simulated is None
+
+
+def is_bare(module: Any, kind: type) -> bool:
+    """Tell whether a child is of this class and nobody watches it, so that its parent may do its work unseen."""
+    own = type(module)
+    if not (own is kind or (isinstance(module, Part) and plain_class(own) is kind)):
+        return False
+    if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
+        return False
+    if "forward" not in module.__dict__ or holds_class_forward(module, "forward"):
+        return True
+    # accelerate's hook only fetches a module's own tensors.
+    is_idle = type(getattr(module, "_hf_hook", None)).__name__ == "AlignDevicesHook" and not module.state_dict()
+    return is_idle and holds_class_forward(module, "_old_forward") and isinstance(module.forward, functools.partial)
+
+
+def holds_class_forward(module: Any, name: str) -> bool:
+    """Tell whether an attribute of the instance is its class's forward, bound to it."""
+    return module.__dict__.get(name) == MethodType(type(module).forward, module)
+
+
+def reaches_class(module: Any) -> bool:
+    """Tell whether a call would follow a change of class. A wrapper that captured the bound forward would not."""
+    return "forward" not in module.__dict__ or any(holds_class_forward(module, name) for name in FORWARDS)
+
+
+def called_like(plain: Forward) -> Callable[[Forward], Forward]:
+    """Give a forward the signature of `plain`. It gets all arguments by keyword."""
+    parameters = list(inspect.signature(plain).parameters.values())[1:]
+    names = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
+    # The cache may come under an older name, which a default would displace.
+    defaults = {
+        each.name: each.default for each in parameters if each.default is not each.empty and each.name != "cache"
+    }
+
+    def decorate(forward: Forward) -> Forward:
+        @functools.wraps(plain)
+        def by_keyword(self: Any, *arguments: Any, **keywords: Any) -> Any:
+            return forward(
+                self, **{**defaults, **dict(zip(names[: len(arguments)], arguments, strict=True)), **keywords}
+            )
+
+        return by_keyword
+
+    return decorate
+
+
+def with_globals(method: Any, **replaced: Any) -> Forward:
+    """Return a copy of a method of transformers, under its decorators, that finds these names instead of its own."""
+    names, cells = method.__globals__, method.__closure__
+    if inner := getattr(method, "__wrapped__", None):
+        cell = type(cells[0])(with_globals(inner, **replaced))
+        cells = tuple(cell if each.cell_contents is inner else each for each in cells)
+    else:
+        # With the module's name among them, Dynamo would look the others up in the module.
+        names = {name: value for name, value in (names | replaced).items() if name != "__name__"}
+    copy = FunctionType(method.__code__, names, method.__name__, method.__defaults__, cells)
+    copy.__kwdefaults__ = method.__kwdefaults__
+    return functools.update_wrapper(copy, method)

@@ -1,0 +1,70 @@
+"""Gated MLPs, alone and as a layer's experts."""
+
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from transformers.activations import SiLUActivation
+
+from cann_ops_tilelang.integrations.transformers.parts import products
+from cann_ops_tilelang.integrations.transformers.parts.base import Part, fits, is_bare
+from cann_ops_tilelang.linear import grouped_linear
+from cann_ops_tilelang.nn.functional import moe_combine, moe_dispatch, swiglu
+from cann_ops_tilelang.nn.functional.common import needs_gradient
+
+_USUAL_EXPERTS = None, "eager", "auto", "grouped_mm", "batched_mm"
+
+
+class _Gated(Part):
+    limit_name: ClassVar[str | None] = None
+    """The attribute that clamps the gate and the value."""
+
+    @classmethod
+    def obstacle(cls, module: Any) -> str:
+        if "act_fn" in module._modules and not isinstance(module.act_fn, (SiLUActivation, torch.nn.SiLU)):
+            return f"the activation is {type(module.act_fn).__name__}, not SiLU"
+        limit = getattr(module, cls.limit_name) if cls.limit_name else 1
+        return "" if 0 < limit < torch.inf else f"the clamp is {limit}"
+
+    def _is_swiglu(self) -> bool:
+        activation = self._modules.get("act_fn")
+        return activation is None or is_bare(activation, SiLUActivation) or is_bare(activation, torch.nn.SiLU)
+
+    def _limit(self) -> float | None:
+        return getattr(self, self.limit_name) if self.limit_name else None
+
+
+class Mlp(_Gated):
+    role = "SwiGLU"
+
+    def forward(self, x: Tensor) -> Tensor:
+        has_kernel = (
+            not torch.is_autocast_enabled(kind := x.device.type) or torch.get_autocast_dtype(kind) != torch.half
+        )
+        if not (fits(x) and has_kernel and self._is_swiglu()):
+            return super().forward(x)
+        return self.down_proj(swiglu(torch.cat([self.gate_proj(x), self.up_proj(x)], -1), clamp_value=self._limit()))
+
+
+class Experts(_Gated):
+    role, is_cpu_only = "experts", True
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        x, up, down = products.autocast(hidden_states), self.gate_up_proj, self.down_proj
+        is_usual = self.config._experts_implementation in _USUAL_EXPERTS and "_apply_gate" not in self.__dict__
+        if self._is_expert_parallel or not (is_usual and self._is_swiglu() and products.can_multiply(x, up)):
+            return super().forward(hidden_states, top_k_index, top_k_weights)
+        if x.dtype != up.dtype and not products.EMULATES_BFLOAT:  # the bf16 units need bf16 on both sides
+            up, down = up.to(x.dtype), down.to(x.dtype)
+
+        rows, positions, ends = moe_dispatch(x, top_k_index.long(), len(up))
+        # If the sum took the routing weights, their gradient would need all of the experts' results.
+        is_early = needs_gradient(top_k_weights)
+        by_row = _by_row(top_k_weights, positions) if is_early else None
+        gated = swiglu(grouped_linear(rows, up, ends), by_row, clamp_value=self._limit())
+        total = moe_combine(grouped_linear(gated, down, ends), positions, None if is_early else top_k_weights)
+        return total.to(hidden_states.dtype)
+
+
+def _by_row(weights: Tensor, positions: Tensor) -> Tensor:
+    return weights.new_zeros(positions.numel()).scatter(0, positions.flatten().long(), weights.flatten())

@@ -1,0 +1,67 @@
+"""Linear layers. They take our product where PyTorch's is slow: for few rows, and for bf16 without its instructions."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from cann_ops_tilelang.backends.cpu import isa
+from cann_ops_tilelang.integrations.transformers.parts.base import Part, fits, is_on_cpu
+from cann_ops_tilelang.linear import grouped_linear
+from cann_ops_tilelang.linear.plain_linear import plain_linear
+
+EMULATES_BFLOAT = isa.bfloat_unit() == "fp32"
+
+_FEW_ROWS = 8
+
+
+def autocast(x: Tensor) -> Tensor:
+    """Return what a product on the CPU would make of its input. Ours takes a weight as it is."""
+    return x.to(torch.get_autocast_dtype("cpu")) if torch.is_autocast_enabled("cpu") and fits(x) else x
+
+
+def can_multiply(x: Tensor, weight: Tensor) -> bool:
+    """Tell whether our products take these, once `x` has been through `autocast`."""
+    is_alike = x.dtype == weight.dtype or torch.is_autocast_enabled("cpu")
+    return is_alike and is_on_cpu(x) and fits(x, weight) and weight.is_cpu and weight.numel() > 0
+
+
+def is_faster(x: Tensor, rows: int) -> bool:
+    """Tell whether our product beats PyTorch's."""
+    return (EMULATES_BFLOAT and x.dtype == torch.bfloat16) or (rows <= _FEW_ROWS and not torch.is_grad_enabled())
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Do what `torch.nn.functional.linear` does."""
+    cast = autocast(x) if x.is_cpu else x
+    if can_multiply(cast, weight) and is_faster(cast, x.numel() // weight.shape[1]):
+        return plain_linear(cast, weight, bias)
+    return torch.nn.functional.linear(x, weight, bias)
+
+
+def by_group(x: Tensor, groups: int, product: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    """Multiply `(..., groups, K)` by one weight for each group. `product` takes rows and ends as the experts' do."""
+    rows = x.reshape(-1, groups, x.shape[-1]).transpose(0, 1)
+    ends = torch.arange(1, groups + 1, dtype=torch.int32, device=x.device) * rows.shape[1]
+    y = product(rows.flatten(0, 1), ends)
+    return y.view(*rows.shape[:2], y.shape[1]).transpose(0, 1).reshape(*x.shape[:-1], y.shape[1])
+
+
+class Products(Part):
+    role, is_cpu_only = "products", True
+
+
+class Linear(Products, torch.nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        return linear(input, self.weight, self.bias)
+
+
+class BlockDiagonal(Products):
+    """Each group of heads has its own run of the weight's rows."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        cast, weight, groups = autocast(x) if x.is_cpu else x, self.weight, self.n_groups
+        if not (can_multiply(cast, weight) and is_faster(cast, x.numel() // (groups * weight.shape[1]))):
+            return super().forward(x)
+        stack = weight.view(groups, -1, weight.shape[1])
+        return by_group(cast, groups, lambda rows, ends: grouped_linear(rows, stack, ends))

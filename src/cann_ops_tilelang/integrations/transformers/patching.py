@@ -1,0 +1,91 @@
+"""Switching a model to this library's kernels, and back."""
+
+from types import MethodType
+from typing import Any, TypeVar
+
+import torch
+
+from cann_ops_tilelang.integrations.transformers import survey
+from cann_ops_tilelang.integrations.transformers.parts import base, loss, products
+from cann_ops_tilelang.integrations.transformers.parts.base import Part, plain_class
+from cann_ops_tilelang.integrations.transformers.parts.connections import Connections
+
+_Model = TypeVar("_Model", bound=torch.nn.Module)
+
+
+def patch(model: _Model, *, keep_logits: bool = True) -> _Model:
+    """Switch the layers of a transformers model to this library's kernels, in place, and return it.
+
+    Its parameters, hooks, signatures and state dict stay as they are, and so do other models. A module that is
+    subclassed or wrapped stays plain. `report` shows what was replaced, and `unpatch` undoes it.
+
+    Args:
+        keep_logits: With `False`, a forward in training mode never holds its logits whole, which saves their memory.
+            It must then be given `labels`, and its `logits` have no columns.
+
+    Raises:
+        ValueError: The model has no layer of a known architecture, or one with hyper-connections is subclassed or
+            wrapped. Nothing is changed.
+    """
+    survey.require_module(model)
+    if not isinstance(keep_logits, bool):
+        raise TypeError(f"keep_logits must be a bool, got {type(keep_logits).__name__}")
+    places = list(survey.places(model))
+    if all(plain_class(place.part) is torch.nn.Linear for place in places):
+        raise ValueError(
+            f"{type(model).__name__} has no layer to patch; those of {', '.join(survey.ARCHITECTURES)} are known"
+        )
+    for name, _, part, obstacle in places:
+        if obstacle == survey.WRAPPED and issubclass(part, Connections):
+            raise ValueError(f"{name or 'the model'} is subclassed or has its own forward; patch before wrapping it")
+
+    for _, module, part, obstacle in places:
+        if not (obstacle or isinstance(module, Part)):
+            _change_class(module, part)
+    for _, module, obstacle in survey.language_models(model):
+        if not obstacle:
+            module.loss_function = loss.causal_loss
+            if type(head := module.get_output_embeddings()) in (products.Linear, loss.Linear):
+                _change_class(head, products.Linear if keep_logits else loss.Linear)
+    for module, hook, reader in _hooked(model):
+        is_understood = all(isinstance(each, Part) for each in module.modules() if isinstance(each, reader))
+        if is_understood and hook not in module._forward_pre_hooks.values():
+            module.register_forward_pre_hook(hook, with_kwargs=True)
+    return model
+
+
+def unpatch(model: _Model) -> _Model:
+    """Undo `patch`, in place, and return the model.
+
+    Raises:
+        ValueError: A patched module has since been subclassed or wrapped, as by FSDP. Nothing is changed.
+    """
+    survey.require_module(model)
+    places = [place for place in survey.places(model) if isinstance(place.module, Part)]
+    for name, module, part, _ in places:
+        if type(module) is not part or not base.reaches_class(module):
+            raise ValueError(f"{name or 'the model'} has been subclassed or given its own forward since it was patched")
+    for _, module, part, _ in places:
+        _change_class(module, plain_class(part))
+    for module in model.modules():
+        if vars(module).get("_loss_function") is loss.causal_loss:
+            del module._loss_function
+    for module, hook, _ in _hooked(model):
+        for key in [key for key, each in module._forward_pre_hooks.items() if each is hook]:
+            del module._forward_pre_hooks[key], module._forward_pre_hooks_with_kwargs[key]
+    return model
+
+
+def _change_class(module: Any, kind: Any) -> None:
+    bound = [name for name in base.FORWARDS if base.holds_class_forward(module, name)]
+    module.__class__ = kind
+    for name in bound:
+        setattr(module, name, MethodType(kind.forward, module))
+
+
+def _hooked(model: torch.nn.Module) -> list[tuple[Any, Any, type]]:
+    """Return the modules that an architecture has a hook for, each with that and the class that reads its result."""
+    hooks = {
+        kind: entry for own in survey.architectures(model) for kind, entry in getattr(own, "PRE_HOOKS", {}).items()
+    }
+    return [(module, *entry) for module in model.modules() for kind, entry in hooks.items() if isinstance(module, kind)]
