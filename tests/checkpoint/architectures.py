@@ -55,6 +55,7 @@ SPECIAL = {
     "dots3_note_text": {"head_dim": 64, "per_layer_config": {}},
     "gemma4_assistant": {"text_config": {"model_type": "gemma4_text"} | _ASSISTED},
     "gemma4_unified_assistant": {"text_config": {"model_type": "gemma4_unified_text"} | _ASSISTED},
+    "glm5_next_text": {"index_kpool": 4, "qk_rope_head_dim": 0, "qk_head_dim": 32, "head_dim": 0, "swiglu_limit": 0.9},
     "hunyuan_v1_dense": _HEAD,
     "hunyuan_v1_moe": _HEAD,
     "kolibri1_1": {"index_num_heads": 1},

@@ -194,5 +194,5 @@ def test_a_patched_model_can_be_copied_and_pickled():
 @torch.no_grad()
 def test_the_base_model_takes_its_arguments_by_position():
     ids, mask = tokens(), (torch.arange(37) > 4).expand(2, -1)
-    patched, plain = (model.model(ids, mask, None, None, None, False).last_hidden_state for model in twins())
+    patched, plain = (model.model(ids, mask, None, None).last_hidden_state for model in twins())
     torch.testing.assert_close(patched, plain, rtol=1e-4, atol=1e-4)

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.level(1)
 _MIXTURE = {"moe_topk_gate", "grouped_linear", "swiglu_forward"}
 _DENSE = {"rope", "norm_forward_without_residual", "swiglu_forward", "cross_entropy_forward"}
 _GROUPS = {"n_routed_experts": 8, "n_group": 4, "topk_group": 2, "head_dim": 32}
-_NGRAMS = {"ple_layer_ids": [2], "ngram_vocab_size_base": 97, "ple_embed_dim": 64}
+_NGRAMS = {"ple_layer_ids": [2], "ngram_vocab_size_base": 97, "ple_embed_dim": 64, "eos_token_id": 1}
 
 # The options of each model, and operators that its step must call.
 MODELS = {

@@ -21,6 +21,7 @@ from cann_ops_tilelang.integrations.transformers.parts.loss import causal_loss
 ARCHITECTURES = tuple(each.name for each in pkgutil.iter_modules(models.__path__))
 WRAPPED = "it is subclassed or has its own forward"
 
+_AUTHORS = "transformers", "torch", "kernels"  # transformers decorates with the last, if it is installed
 _OLDEST = "5.27"
 _TOO_OLD = f"it needs transformers {_OLDEST} or later" if Version(transformers.__version__) < Version(_OLDEST) else ""
 
@@ -75,10 +76,7 @@ def _obstacle(module: Any, part: type[Part]) -> str:
 
 def _is_original(function: Any) -> bool:
     """Tell whether nobody has replaced or decorated a forward in its class."""
-    if not inspect.isfunction(function) or function.__globals__["__name__"].split(".")[0] not in (
-        "transformers",
-        "torch",
-    ):
+    if not inspect.isfunction(function) or function.__globals__["__name__"].partition(".")[0] not in _AUTHORS:
         return False
     return not hasattr(function, "__wrapped__") or _is_original(function.__wrapped__)
 

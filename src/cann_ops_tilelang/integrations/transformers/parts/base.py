@@ -67,8 +67,9 @@ def is_bare(module: Any, kind: type) -> bool:
     if "forward" not in module.__dict__ or holds_class_forward(module, "forward"):
         return True
     # accelerate's hook only fetches a module's own tensors.
-    is_idle = type(getattr(module, "_hf_hook", None)).__name__ == "AlignDevicesHook" and not module.state_dict()
-    return is_idle and holds_class_forward(module, "_old_forward") and isinstance(module.forward, functools.partial)
+    is_hook = getattr(getattr(module.forward, "func", None), "__module__", "") == "accelerate.hooks"
+    is_idle = is_hook and type(module._hf_hook).__name__ == "AlignDevicesHook" and not module.state_dict()
+    return is_idle and holds_class_forward(module, "_old_forward")
 
 
 def holds_class_forward(module: Any, name: str) -> bool:

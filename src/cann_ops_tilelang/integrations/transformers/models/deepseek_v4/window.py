@@ -6,7 +6,6 @@ function in its registry of masks, and ours asks it only about the pairs within 
 
 import inspect
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -35,6 +34,15 @@ class Masks(dict[str, Tensor]):
         return self[name]
 
 
+class _Rule:
+    """Stands in for the model's config, which other models may share, and names our function in the registry."""
+
+    _attn_implementation = _NAME
+
+    def __init__(self, sliding_window: int) -> None:
+        self.sliding_window = sliding_window
+
+
 def replace_mask(model: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     """Before a model's forward, give it `Masks` for its `attention_mask`, if sparse attention can honour the call."""
     given, config = dict(zip(_PARAMETERS, arguments, strict=False)) | keywords, model.config
@@ -57,7 +65,7 @@ def replace_mask(model: Any, arguments: tuple[Any, ...], keywords: dict[str, Any
     if wants_cache and not (model.gradient_checkpointing and model.training and torch.is_grad_enabled()):
         positions = None  # transformers looks for packed sequences only where there is no cache
     tokens = source.new_empty(*source.shape[:2], 0, dtype=dtype)
-    rule = SimpleNamespace(_attn_implementation=_NAME, sliding_window=config.sliding_window)
+    rule = _Rule(config.sliding_window)
     masks = masking_utils.create_sliding_window_causal_mask(rule, tokens, padding, cache, positions)
     if masks is None:  # a paged cache
         return None
