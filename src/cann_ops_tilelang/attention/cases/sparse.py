@@ -87,7 +87,7 @@ _CHECKS = [
     everywhere("transposed", tokens=9, batch=2, size=33, dtype="bf16"),
     everywhere(tokens=9, batch=3, heads=16, size=144, rotated=18, has_sinks=False, dtype="bf16"),
 ]
-_V4 = {"heads": 64, "size": 512, "history": 640, "window": 128, "chosen": 512}
+_V4: dict[str, Any] = {"heads": 64, "size": 512, "history": 640, "window": 128, "chosen": 512}
 
 _on_the_cpu = partial(Operator, backends=["cpu"], limits=at_most("size", HEAD_SIZE, tokens=3)[:1])
 _attention = partial(

@@ -40,20 +40,17 @@ def backward(call: Call, *, operands: Operands, grad_out: Tensor, out: Tensor, l
     named = call.empty((slab, slots + 1), torch.int64)  # a count, and then the rows
     sums, pulls = call.zeros((strips, rows, columns), torch.float32), call.empty(lse.shape, torch.float32)
 
-    q, kv, indices, sinks, cos_sin, grad_out, out, lse = (
-        None if each is None else each.contiguous() for each in (*operands[:5], grad_out, out, lse)
-    )
-    common = chunks.arguments(operands._replace(q=q, kv=kv, indices=indices, sinks=sinks, cos_sin=cos_sin))
+    # Each launch would copy a strided tensor again.
+    given = *chunks.arguments(operands), grad_out, out, lse
+    common = [each.contiguous() if isinstance(each, Tensor) else each for each in given]
     group, streams = chunks.group_size(slab, heads), cpu.should_stream(grads.q, size * grads.q.itemsize)
     for first in range(0, queries, slab):
         count = min(slab, queries - first)
         work, scratch = chunks.work(operands, count), (factors, weights, named)
         tasks = count * -(-heads // group)
-        by_query(grads.q.dtype)(
-            tasks, work, *common, group, first, grad_out, out, lse, *scratch, pulls, grads.q, streams
-        )
+        by_query(grads.q.dtype)(tasks, work, *common, group, first, *scratch, pulls, grads.q, streams)
         by_strip()(strips, work, *scratch, count, heads, size, rows, slots, sums)
-    arguments = sums, rows, size, pulls, queries if sinks is not None else 0, heads, grads.kv, grads.sinks
+    arguments = sums, rows, size, pulls, queries, heads, grads.kv, grads.sinks
     finish(grads.kv.dtype)(rows + 1, sums.nbytes + grads.kv.nbytes, *arguments)
 
 
@@ -80,11 +77,11 @@ def by_query(dtype: torch.dtype) -> V.PrimFunc:
         rotated: T.int64,
         scale: T.float32,
         norm_eps: T.float32,
-        group: T.int64,
-        first_query: T.int64,
         grad_out: P.flat("grad_out", element),
         out: P.flat("out", element),
         lse: P.flat("lse", "float32"),
+        group: T.int64,
+        first_query: T.int64,
         factors: P.flat("factors", "float32"),
         weights: P.flat("weights", "float32"),
         named: P.flat("named", "int64"),

@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from cann_ops_tilelang.integrations.transformers.parts import products
-from cann_ops_tilelang.integrations.transformers.parts.base import Forward, Part, fits, with_globals
+from cann_ops_tilelang.integrations.transformers.parts.base import Forward, Part, fits, plain_class, with_globals
 from cann_ops_tilelang.nn.functional import rope
 from cann_ops_tilelang.nn.functional.common import needs_gradient
 
@@ -22,7 +22,7 @@ class DenseAttention(Part):
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        forward = cls.__bases__[-1].forward
+        forward = plain_class(cls).forward
         names = inspect.unwrap(forward).__globals__
         own = {name: functools.partial(_rotate, names, name) for name in _ROTATIONS if name in names}
         cls.forward = with_globals(forward, **own, ALL_ATTENTION_FUNCTIONS=_Functions())

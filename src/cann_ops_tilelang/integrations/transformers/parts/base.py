@@ -39,7 +39,7 @@ class Part(torch.nn.Module):
         return ""
 
 
-def plain_class(patched: type) -> type:
+def plain_class(patched: type) -> Any:
     """Return the class of transformers that a part stands in for."""
     return patched.__bases__[-1]
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers.integrations.accelerate import force_accelerate_hooks
 
 from cann_ops_tilelang.engram.engram_gate import BACKWARD_STREAMS
-from cann_ops_tilelang.integrations.transformers.parts.base import Part, called_like, fits, is_bare
+from cann_ops_tilelang.integrations.transformers.parts.base import Part, called_like, fits, is_bare, plain_class
 from cann_ops_tilelang.nn.functional import engram_gate
 
 
@@ -18,7 +18,7 @@ class NgramGate(Part):
 
     def __init_subclass__(cls, modeling: Any, norm: type) -> None:
         super().__init_subclass__()
-        plain = cls.__bases__[-1].forward
+        plain = plain_class(cls).forward
 
         @called_like(plain)
         def forward(self: Any, **arguments: Any) -> Tensor:

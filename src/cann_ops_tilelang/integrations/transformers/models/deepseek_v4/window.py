@@ -47,7 +47,8 @@ def replace_mask(model: Any, arguments: tuple[Any, ...], keywords: dict[str, Any
     """Before a model's forward, give it `Masks` for its `attention_mask`, if sparse attention can honour the call."""
     given, config = dict(zip(_PARAMETERS, arguments, strict=False)) | keywords, model.config
     padding, embeddings, ids = given.get("attention_mask"), given.get("inputs_embeds"), given.get("input_ids")
-    source, dtype = (ids, model.embed_tokens.weight.dtype) if embeddings is None else (embeddings, embeddings.dtype)
+    source: Any = ids if embeddings is None else embeddings
+    dtype = (model.embed_tokens.weight if embeddings is None else embeddings).dtype
     if not (
         (padding is None or (isinstance(padding, Tensor) and padding.ndim == 2))
         and (ids is None) != (embeddings is None)
