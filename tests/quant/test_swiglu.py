@@ -11,6 +11,7 @@ from cann_ops_tilelang import config, nn
 from cann_ops_tilelang.codec.reference import SCALE_FLAGS
 from cann_ops_tilelang.evaluation import benchmark, cases, checking
 from cann_ops_tilelang.evaluation.case import Case, everywhere, map_tensors
+from cann_ops_tilelang.quant import reference
 
 from ..gradients import assert_matches_float64
 
@@ -43,6 +44,18 @@ def test_fp32_results_are_within_a_few_ulps_for_every_gate():
     exact = torch.nn.functional.silu(gate.double())
     # log2(e) in fp32 is off by 1.4e-8, which the gate multiplies.
     assert ((y - exact).abs() <= exact.abs() * (3e-7 + 1.4e-8 * (-gate).clamp(min=0))).all()
+
+
+@pytest.mark.parametrize("clamp", [None, 0.3])
+def test_every_bf16_gate(clamp):
+    gate = torch.arange(-(2**15), 2**15).short().view(torch.bfloat16).view(-1, 512)
+    x = torch.cat([gate, torch.full_like(gate, 0.25)], 1)
+    # Below -87 the sigmoid is subnormal or zero in fp32.
+    actual, expected = (
+        ops.swiglu_forward(x, "bf16", clamp_value=clamp),
+        reference.swiglu_forward(x, "fp32", clamp_value=clamp),
+    )
+    torch.testing.assert_close(actual.float(), expected, rtol=2**-8 + 1e-6, atol=1e-36, equal_nan=True)
 
 
 def test_each_half_is_masked_by_its_own_clamp_and_a_value_at_it_passes():
@@ -111,6 +124,18 @@ def test_the_fused_casts_equal_their_two_steps(options, device, assert_same):
     assert_same(fused[:2], (x_grad.bfloat16(), ops.per_token_cast(x_grad, **cast)))
 
 
+@pytest.mark.parametrize("fmt", ["e4m3", pytest.param("e2m1", marks=pytest.mark.level(2))])
+def test_the_fused_cast_tells_a_tie_from_its_neighbours_in_fp32(fmt, assert_same):
+    """A gate of 64 is its own SiLU. Each value is then exact in one row, and an ulp off in the two others."""
+    values = torch.arange(0x7F80).short().view(torch.bfloat16).view(32, -1).T.flatten()
+    values = torch.cat([values, -values.sort().values, values.repeat_interleave(32)[2**19 - 2**14 : 2**19]])
+    x = torch.cat([torch.full_like(values, 64), values]).repeat(3, 1)
+    weights = torch.tensor([1 - 2**-24, 1, 1 + 2**-23]) / 64
+    cast = {"fmt": fmt, "num_per_channels": 32, "round_sf": True}
+    fused = ops.swiglu_forward_and_per_token_cast(x, topk_weights=weights, **cast)
+    assert_same(fused, reference.per_token_cast(64 * values.float() * weights[:, None], **cast))
+
+
 @needs_further_kernels
 def test_the_recomputed_result_has_the_forwards_bits(device, assert_same):
     arguments = arguments_for("swiglu_backward", device, tokens=33, hidden=520, clamp=2.0, recompute=True)
@@ -132,7 +157,7 @@ def test_the_recomputed_result_has_the_forwards_bits(device, assert_same):
         (FORWARD, {"use_packed_ue8m0": True, "round_sf": False}, ValueError, "round_sf"),
         (FORWARD, {"num_per_channels": 0}, ValueError, "num_per_channels"),
         (BACKWARD, {"fmt": "e2m1"}, ValueError, "fmt"),
-        (BACKWARD, {"x": ops.quant.reference.per_token_cast(torch.ones(2, 96), "e4m3", 32)}, ValueError, "must divide"),
+        (BACKWARD, {"x": reference.per_token_cast(torch.ones(2, 96), "e4m3", 32)}, ValueError, "must divide"),
     ],
 )
 def test_a_bad_argument_is_named(name, changes, error, text):

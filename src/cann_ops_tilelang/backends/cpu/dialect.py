@@ -83,6 +83,11 @@ def keep(value: Expr) -> Expr:
     return _Builder.current().bind_immutable("kept", extern(value.dtype, "keep", value))
 
 
+def pinned(value: Expr) -> Expr:
+    """Compute an fp32 vector here. The C++ compiler would move it to its one use, and so finish one sum at a time."""
+    return extern(FLOATS, "pinned", value)
+
+
 def loop(extent: Expr) -> Iterator[Expr]:
     """Loop from zero to `extent`, in a function that is no macro."""
     with _Builder.current().with_frame(T.serial(T.cast(extent, "int64"))) as index:
@@ -207,6 +212,11 @@ def lookup(table: Expr, index: Expr) -> Expr:
     return extern(index.dtype, "lookup", T.address_of(table), index)
 
 
+def gather(table: Expr, first: Expr, count: Expr) -> Expr:
+    """Return what the bits of `count` bf16 elements, and zeros after them, select of the 65536 floats at an address."""
+    return extern(FLOATS, "gather", table, T.address_of(first), count)
+
+
 def alloc_slots(count: int, dtype: str) -> Buffer:
     """Allocate slots in which `count` groups of `INTS` or `HALVES`, a multiple of `lanes()`, gather their maxima."""
     return T.alloc_local((count, lanes() // 2), "int32") if dtype == INTS else T.alloc_local((count, lanes()), "int16")
@@ -266,6 +276,16 @@ def low_halves(value: Expr) -> Expr:
 def high_halves(value: Expr) -> Expr:
     """Return the high 16 bits of each int32 lane."""
     return extern(HALVES, "high_halves", value)
+
+
+def round_to_bfloat(value: Expr) -> Expr:
+    """Return the bits of the nearest bf16 values."""
+    return extern(HALVES, "round_to_bfloat", value)
+
+
+def cut_to_bfloat(value: Expr) -> Expr:
+    """Return bf16 bits that compare as `value` does with every number of fewer bits, and so round alike."""
+    return extern(HALVES, "cut_to_bfloat", value)
 
 
 def as_high_halves(value: Expr) -> Expr:

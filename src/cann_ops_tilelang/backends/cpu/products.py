@@ -61,11 +61,6 @@ def matrix_fma(
     return V.extern("int32", "matrix_fma", *operands, T.address_of(sums[top, column]), sums.shape[1], is_first)
 
 
-def round_to_bfloat(value: V.Expr) -> V.Expr:
-    """Return the bits of the nearest bf16 values in int16 lanes."""
-    return V.extern(V.HALVES, "round_to_bfloat", value)
-
-
 def even_lanes(value: V.Expr) -> V.Expr:
     """Return a vector of fp32 with its odd lanes cleared."""
     return V.side_by_side(value, V.splat(0.0), 0)

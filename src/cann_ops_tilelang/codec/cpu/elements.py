@@ -35,9 +35,7 @@ def cut_product(x: V.Expr, multiplier: V.Expr, element: Format, rounding: Roundi
         else:
             chosen = V.if_less(uniform * step, magnitude - below, below + step, below)
         value = cut_off(_with_sign(chosen, value))
-    # With the last bit set if anything was lost, a value stays on its side of every tie.
-    top = V.high_halves(V.bits(value))
-    return V.if_equal(V.low_halves(V.bits(value)), V.halves(0), top, top | V.halves(1))
+    return V.cut_to_bfloat(value)
 
 
 @T.macro

@@ -58,6 +58,8 @@ class Pieces:
 
     buffer: V.Buffer
     dtype: torch.dtype
+    are_cut: bool = False
+    """Whether they stand for fp32 values, as `V.cut_to_bfloat` gives them."""
 
     def at(self, which: V.Expr, column: V.Expr) -> V.Expr:
         return self.buffer[which, V.div(column, V.lanes()) if self.buffer.dtype == V.FLOATS else column]
@@ -67,7 +69,7 @@ class Pieces:
 
     def put(self, which: V.Expr, column: V.Expr, values: V.Expr) -> None:
         """Hold a whole vector. It has zeros past the row's end, unless that is also a group's."""
-        _put(self.at(which, column), values)
+        _put(self.at(which, column), V.cut_to_bfloat(values) if self.are_cut else values)
 
 
 @T.macro
@@ -79,9 +81,17 @@ def _put(first: T.Ref, values: V.Expr) -> None:
 
 
 def alloc_pieces(cast: Cast | None, dtype: torch.dtype, count: int = 1) -> Any:
-    """Allocate `Pieces`, if there is a cast. In the order of a vector's lanes, fp32 is spared three shuffles."""
+    """Allocate `Pieces` for a cast of values that are rounded to `dtype`, if there is a cast."""
     if cast is None:
         return None
+    # Scales that are powers of two, and the codes under them, depend only on comparisons with numbers of few bits.
+    if dtype == torch.float32 and cast.scaling == "ceil" and cast.may_stay_narrow(torch.bfloat16):
+        return dataclasses.replace(alloc_exact(cast, torch.bfloat16, count), are_cut=True)
+    return alloc_exact(cast, dtype, count)
+
+
+def alloc_exact(cast: Cast, dtype: torch.dtype, count: int) -> Pieces:
+    """Allocate `Pieces` that give back what is put. In the order of a vector's lanes, fp32 is spared three shuffles."""
     if dtype == torch.float32 and cast.target.width % V.lanes() == 0:
         return Pieces(T.alloc_local((count, piece(cast) // V.lanes()), V.FLOATS), dtype)
     return Pieces(T.alloc_local((count, piece(cast)), V.storage(dtype)), dtype)

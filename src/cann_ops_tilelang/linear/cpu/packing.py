@@ -44,7 +44,7 @@ def activations(values: V.Buffer, dtype: torch.dtype, width: V.Expr, first: V.Ex
 def _bfloats(rows: Rows, values: V.Expr) -> V.Expr:
     """A code times a one-byte scale fits a bf16 exactly."""
     needs_rounding = rows.matrix.format.scales == torch.float32 or rows.factor_of is not None
-    return P.round_to_bfloat(values) if needs_rounding else V.high_halves(V.bits(values))
+    return V.round_to_bfloat(values) if needs_rounding else V.high_halves(V.bits(values))
 
 
 @T.macro

@@ -1,6 +1,7 @@
 """The kernel that recomputes several layers. A task is one token."""
 
 from array import array
+from functools import partial
 from itertools import chain, zip_longest
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from cann_ops_tilelang.backends import cpu
 from cann_ops_tilelang.backends.cpu import dialect as V
 from cann_ops_tilelang.backends.cpu.language import T
-from cann_ops_tilelang.mhc.cpu.mixing import collapse, each_stream, next_stream
+from cann_ops_tilelang.mhc.cpu.mixing import collapse, each_stream, hold_weights, next_streams
 from cann_ops_tilelang.runtime import Call
 
 # The columns that pass through all layers together. Their residual stays in the first-level cache.
@@ -41,6 +42,10 @@ def forward(
     )
 
 
+def _stream(held: V.Buffer, column: V.Expr, count: V.Expr, m: V.Expr) -> V.Expr:
+    return V.load(held[m, column], count)
+
+
 @cpu.kernel
 def recompute(dtype: torch.dtype, streams: int) -> V.PrimFunc:
     """A row of `addresses` has one layer's tensors, in the order of the operator's lists."""
@@ -55,32 +60,30 @@ def recompute(dtype: torch.dtype, streams: int) -> V.PrimFunc:
         start: V.Expr,
         length: V.Expr,
         held: V.Buffer,
+        initial_residual: V.Buffer,
         bypasses_cache: V.Expr,
-        has_output: bool,
     ) -> None:
         pre = T.make_tensor(addresses[index, 0], (tokens, streams), "float32")
+        x = T.make_tensor(addresses[index, 1], (tokens, hidden), element)
+        post = T.make_tensor(addresses[index, 2], (tokens, streams), "float32")
+        comb = T.make_tensor(addresses[index, 3], (tokens, streams, streams), "float32")
         layer_input = T.make_tensor(addresses[index, 4], (tokens, hidden), element)
-        if has_output:
-            x = T.make_tensor(addresses[index, 1], (tokens, hidden), element)
-            post = T.make_tensor(addresses[index, 2], (tokens, streams), "float32")
-            comb = T.make_tensor(addresses[index, 3], (tokens, streams, streams), "float32")
-            residual = T.make_tensor(addresses[index, 5], (tokens, streams, hidden), element)
-        rows, staged = T.alloc_local((streams,), V.FLOATS), T.alloc_local((V.RUN,), element)
+        residual = T.make_tensor(addresses[index, 5], (tokens, streams, hidden), element)
+        weights, staged = hold_weights(post, comb, t, pre), T.alloc_local((V.RUN,), element)
         for first, run in V.pieces(length, V.RUN):
             for offset, count in V.vectors(run):
                 d = first + offset
-                for m in each_stream(streams):
-                    rows[m] = V.load(held[m, d], count)
-                V.store(staged[offset], collapse(pre, t, rows), V.lanes())
-                if has_output:
-                    V.prefetch(x[t, start + d + length])
-                    layer_output = V.load(x[t, start + d], count)
-                    for j in each_stream(streams):
-                        V.store(held[j, d], next_stream(post, comb, t, j, layer_output, rows), count)
+                V.prefetch(x[t, start + d + length])
+                if index == 0:
+                    for m in each_stream(streams):
+                        V.prefetch(initial_residual[t + 1, m, start + d])
+                sums = next_streams(weights, V.load(x[t, start + d], count), partial(_stream, held, d, count))
+                V.store(staged[offset], sums[streams], V.lanes())
+                for j in each_stream(streams):
+                    V.store(held[j, d], sums[j], V.lanes())
             V.copy_run(layer_input[t, start + first], staged[0], run, bypasses_cache)
-            if has_output:
-                for j in T.serial(streams):
-                    V.copy_run(residual[t, j, start + first], held[j, first], run, bypasses_cache)
+            for j in T.serial(streams):
+                V.copy_run(residual[t, j, start + first], held[j, first], run, bypasses_cache)
 
     @T.prim_func
     def recompute(
@@ -92,15 +95,19 @@ def recompute(dtype: torch.dtype, streams: int) -> V.PrimFunc:
         bypasses_cache: T.int64,
     ) -> None:
         with T.Kernel(1):
-            held = T.alloc_local((streams, columns), element)
+            held, rows = T.alloc_local((streams, columns), element), T.alloc_local((streams,), V.FLOATS)
             for start, length in V.pieces(hidden, columns):
                 for d, count in V.vectors(length):
                     for m in each_stream(streams):
-                        V.prefetch(initial_residual[t + 1, m, start + d])
                         V.copy(held[m, d], initial_residual[t, m, start + d], count)
                 for index in T.serial(outputs):
-                    layer(addresses, index, t, start, length, held, bypasses_cache, True)
+                    layer(addresses, index, t, start, length, held, initial_residual, bypasses_cache)
                 if inputs > outputs:
-                    layer(addresses, outputs, t, start, length, held, bypasses_cache, False)
+                    pre = T.make_tensor(addresses[outputs, 0], (tokens, streams), "float32")
+                    layer_input = T.make_tensor(addresses[outputs, 4], (tokens, hidden), element)
+                    for d, count in V.vectors(length):
+                        for m in each_stream(streams):
+                            rows[m] = _stream(held, d, count, m)
+                        V.store(layer_input[t, start + d], collapse(pre, t, rows), count, bypasses_cache)
 
     return recompute

@@ -1,12 +1,14 @@
 """The kernels of a sublayer's final mix. A task is one token."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from cann_ops_tilelang.backends import cpu
 from cann_ops_tilelang.backends.cpu import dialect as V
 from cann_ops_tilelang.backends.cpu.language import T
-from cann_ops_tilelang.mhc.cpu.mixing import collapse, each_stream, next_stream
+from cann_ops_tilelang.mhc.cpu.mixing import collapse, each_stream, hold_weights, next_streams
 from cann_ops_tilelang.runtime import Call
 
 
@@ -39,6 +41,10 @@ def backward(
     post_backward(x.dtype, streams)(tokens, 2 * x.nbytes + 3 * residual.nbytes, *inputs, *gradients, bypasses_cache)
 
 
+def _stream(residual: V.Buffer, t: V.Expr, column: V.Expr, count: V.Expr, m: V.Expr) -> V.Expr:
+    return V.load(residual[t, m, column], count)
+
+
 @cpu.kernel
 def post_forward(dtype: torch.dtype, streams: int) -> V.PrimFunc:
     tokens, hidden = V.sizes("tokens", "hidden")
@@ -55,18 +61,16 @@ def post_forward(dtype: torch.dtype, streams: int) -> V.PrimFunc:
         bypasses_cache: T.int64,
     ) -> None:
         with T.Kernel(1):
-            rows, staged = T.alloc_local((streams,), V.FLOATS), T.alloc_local((streams, V.RUN), element)
+            weights, staged = hold_weights(post_layer_mix, comb_res_mix, t), T.alloc_local((streams, V.RUN), element)
             for start, length in V.pieces(hidden, V.RUN):
                 for d, count in V.vectors(length):
                     V.prefetch(x[t + 1, start + d])
-                    layer_output = V.load(x[t, start + d], count)
                     for i in each_stream(streams):
                         V.prefetch(residual[t + 1, i, start + d])
-                        rows[i] = V.load(residual[t, i, start + d], count)
+                    stream = partial(_stream, residual, t, start + d, count)
+                    sums = next_streams(weights, V.load(x[t, start + d], count), stream)
                     for j in each_stream(streams):
-                        V.store(
-                            staged[j, d], next_stream(post_layer_mix, comb_res_mix, t, j, layer_output, rows), V.lanes()
-                        )
+                        V.store(staged[j, d], sums[j], V.lanes())
                 for j in T.serial(streams):
                     V.copy_run(out[t, j, start], staged[j, 0], length, bypasses_cache)
 

@@ -60,12 +60,8 @@ def forward(
     fusing.launch(call, partial(norm_forward, *dtypes), len(x), 2 * x.nbytes, arguments, fusion)
 
 
-def _to_bfloat(values: V.Expr) -> V.Expr:
-    return T.call_extern(V.HALVES, "tl::round_to_bfloat", values)
-
-
 def _rounded(values: V.Expr, dtype: torch.dtype) -> V.Expr:
-    return V.from_bits(V.as_high_halves(_to_bfloat(values))) if dtype == torch.bfloat16 else values
+    return V.from_bits(V.as_high_halves(V.round_to_bfloat(values))) if dtype == torch.bfloat16 else values
 
 
 @cpu.kernel
@@ -112,7 +108,7 @@ def norm_forward(
                     if options.has_residual != 0:
                         V.prefetch(residual[t + 1, d])
                         now[0] = now[0] + V.load(residual[t, d], count)
-                        narrow = _to_bfloat(now[0]) if dtype == torch.bfloat16 else now[0]
+                        narrow = V.round_to_bfloat(now[0]) if dtype == torch.bfloat16 else now[0]
                         if options.has_sum != 0:
                             V.store(residual_out[t, d], narrow, count, options.streams_sum)
                         if options.rounds != 0 if dtype == torch.bfloat16 else False:

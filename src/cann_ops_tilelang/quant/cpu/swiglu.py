@@ -1,10 +1,9 @@
 """SwiGLU's kernels. A task is one row, and prefetches the next.
 
-The exponential is a long chain of instructions, so two vectors go through it side by side. Their values lie in local
-arrays, since TileLang's analysis would copy a plain variable's formula into each use, and take half a minute.
+Values lie in local arrays, since TileLang's analysis would copy a plain variable's formula into each use, and take
+half a minute.
 """
 
-import math
 from functools import partial
 from typing import Any
 
@@ -18,15 +17,12 @@ from cann_ops_tilelang.codec.cpu import decoding, fusing, launching, matrix, sca
 from cann_ops_tilelang.codec.cpu.variants import Cast, Encoding
 from cann_ops_tilelang.codec.fusion import Fusion
 from cann_ops_tilelang.codec.quantized import Quantized
+from cann_ops_tilelang.quant.cpu import gates
+from cann_ops_tilelang.quant.cpu.gates import PAIR
 from cann_ops_tilelang.quant.swiglu_rows import Rows
 from cann_ops_tilelang.runtime import Call
 
-# The polynomial that is closest to 2^f for |f| <= 1/2, with a relative error of 1.1e-7.
-_EXP2 = 0.0013264727, 0.009671513, 0.055507336, 0.24022242, 0.693147, 1.0
-_ROUNDER = 1.5 * 2.0**23 + 127  # adding it leaves the exponent field of the nearest power of two in the low bits
-_LOWEST_GATE, _HIGHEST_GATE = -89.0, 87.0  # that field is then from 1 to 255, which is infinity
 _RELAXED = 0
-_PAIR = 0, 1
 
 
 def forward(
@@ -68,7 +64,7 @@ def backward(
 
 
 def _row_arguments(rows: Rows) -> tuple[Any, ...]:
-    return *rows, rows.experts, rows.topk_weights is not None
+    return *rows, rows.experts, rows.topk_weights is not None, *gates.table_arguments(rows.clamp_value)
 
 
 @T.macro
@@ -88,27 +84,7 @@ def _is_real(t: V.Expr, ends: V.Buffer, experts: V.Expr, alignment: V.Expr) -> V
 
 def _pair(count: V.Expr) -> list[tuple[V.Expr, V.Expr]]:
     """Return the offset and count of each vector of a pair. A count may exceed a vector, or be below one."""
-    return [(k * V.lanes(), count - k * V.lanes()) for k in _PAIR]
-
-
-@T.macro
-def _divisors(raw_gates: list[V.Expr], clamp_value: V.Expr) -> tuple[V.Buffer, V.Buffer]:
-    """Return a pair of gates within the clamp, and `1 + exp(-gate)`. In this order the operands pass a NaN on."""
-    gates, shifted, fractions, powers = [T.alloc_local((2,), V.FLOATS) for _ in range(4)]
-    for k in _PAIR:
-        gates[k] = V.minimum(clamp_value, raw_gates[k])
-        fractions[k] = V.maximum(V.minimum(gates[k], _HIGHEST_GATE), _LOWEST_GATE)
-    for k in _PAIR:
-        shifted[k] = V.fma(fractions[k], -math.log2(math.e), _ROUNDER)
-    for k in _PAIR:
-        fractions[k] = V.fma(fractions[k], -math.log2(math.e), V.splat(_ROUNDER) - shifted[k])
-        powers[k] = V.splat(_EXP2[0])
-    for coefficient in _EXP2[1:]:
-        for k in _PAIR:
-            powers[k] = V.fma(powers[k], fractions[k], coefficient)
-    for k in _PAIR:
-        powers[k] = V.fma(powers[k], V.from_bits(V.bits(shifted[k]) << 23), 1.0)
-    return gates, powers
+    return [(k * V.lanes(), count - k * V.lanes()) for k in PAIR]
 
 
 def _clamped(value: V.Expr, clamp_value: V.Expr) -> V.Expr:
@@ -152,9 +128,9 @@ def swiglu_forward(dtype: torch.dtype, result: torch.dtype, cast: Cast | None) -
         experts: T.int64,
         is_weighted: T.int64,
     ) -> None:
-        target = fusing.parameters(cast)
+        table, target = gates.parameters(), fusing.parameters(cast)
         with T.Kernel(1):
-            held = fusing.alloc_pieces(cast, torch.float32)
+            held, silu = fusing.alloc_pieces(cast, torch.float32), T.alloc_local((2,), V.FLOATS)
             is_real = _is_real(t, ends, experts, alignment)
             weight = V.keep(T.if_then_else(is_weighted != 0, topk_weights[t] * routed_scaling_factor, 1.0))
             for left, columns in V.pieces(hidden, fusing.piece(cast)):
@@ -163,11 +139,11 @@ def swiglu_forward(dtype: torch.dtype, result: torch.dtype, cast: Cast | None) -
                     d, pair = V.keep(left + offset), _pair(count)
                     for half in (0, 1) if cast is None else (0,):
                         V.prefetch(x[t + 1, half * hidden + d], 2 * V.lanes())
-                    gates, divisors = _divisors([V.load(x[t, d + k], n) for k, n in pair], clamp_value)
-                    for k in _PAIR:
-                        gates[k] = gates[k] / divisors[k]
+                    gate_at = gates.of_pair(x, t, [(d + step, n) for step, n in pair], clamp_value, table)
+                    for k in PAIR:
+                        silu[k] = gate_at(k).silu()
                     for k, (step, n) in enumerate(pair):
-                        product = gates[k] * _clamped(V.load(x[t, hidden + d + step], n), clamp_value) * V.splat(weight)
+                        product = silu[k] * _clamped(V.load(x[t, hidden + d + step], n), clamp_value) * V.splat(weight)
                         if cast is None:
                             V.store(y[first + offset + step], product, n, streams)
                         else:
@@ -190,11 +166,27 @@ def _hold(held: fusing.Pieces, half: V.Expr, left: V.Expr, _row: V.Expr, d: V.Ex
     held.put(half, d - left, V.from_bits(V.as_high_halves(values)) if values.dtype == V.HALVES else values)
 
 
+def _held(decoded: fusing.Pieces, half: int, offset: V.Expr, step: V.Expr, count: V.Expr) -> V.Expr:
+    return V.if_less(0, T.min(count, 1), decoded.get(half, offset + step, count), 0.0)
+
+
+def _loaded(x: V.Buffer, row: V.Expr, column: V.Expr, step: V.Expr, count: V.Expr) -> V.Expr:
+    return V.load(x[row, column + step], count)
+
+
+@T.macro
+def _keep(found: V.Buffer, held: fusing.Pieces | None, half: int, k: int, offset: V.Expr, gradient: V.Expr) -> None:
+    """Keep a vector of a pair until it is stored. Rounded at once, it takes one register less."""
+    found[half, k] = V.round_to_bfloat(gradient) if found.dtype == V.HALVES else gradient
+    if held is not None:
+        held.put(half, offset + k * V.lanes(), gradient)
+
+
 @cpu.kernel
 def swiglu_backward(
     kind: torch.dtype | Encoding, dtype: torch.dtype, result: torch.dtype, cast: Cast | None
 ) -> V.PrimFunc:
-    """With a cast, a piece of each half is decoded, replaced by its gradient, and encoded."""
+    """With a cast, a piece of each half is decoded, and its gradient is then encoded."""
     tokens, hidden, listed = V.sizes("tokens", "hidden", "listed")
     element = V.storage(result)
 
@@ -217,12 +209,13 @@ def swiglu_backward(
         experts: T.int64,
         is_weighted: T.int64,
     ) -> None:
-        target = fusing.parameters(cast)
+        table, target = gates.parameters(), fusing.parameters(cast)
         with T.Kernel(1):
             held = fusing.alloc_pieces(cast, torch.float32, 2)
+            decoded: Any = None if cast is None else fusing.alloc_exact(cast, torch.float32, 2)
             source = decoding.reader(kind, x, x_sf, 1, x.shape[0]) if isinstance(kind, Encoding) else None
-            raw, found = [T.alloc_local((2, 2), V.FLOATS) for _ in _PAIR]
-            sigmoid, through, by_value, total = [T.alloc_local((1,), V.FLOATS) for _ in range(4)]
+            found = T.alloc_local((2, 2), V.HALVES if result == torch.bfloat16 else V.FLOATS)
+            sigmoid, through, raw, value, by_value, total = [T.alloc_local((1,), V.FLOATS) for _ in range(6)]
             is_real = _is_real(t, ends, experts, alignment)
             weight = V.keep(T.if_then_else(is_weighted != 0, topk_weights[t] * routed_scaling_factor, 1.0))
             total[0] = V.splat(0.0)
@@ -231,36 +224,37 @@ def swiglu_backward(
                     for half in T.serial(T.if_then_else(is_real, 2, 0)):
                         first = V.keep(half * hidden + left)
                         decoding.decode(
-                            source, t, t + 1, first, first + columns, partial(_hold, held, half, first), True
+                            source, t, t + 1, first, first + columns, partial(_hold, decoded, half, first), True
                         )
                 for offset, count in V.spans(V.keep(T.if_then_else(is_real, columns, 0)), 2 * V.lanes()):
                     d, pair = V.keep(left + offset), _pair(count)
                     V.prefetch(act_x_grad[t + 1, d], 2 * V.lanes())
                     for half in (0, 1):
                         V.prefetch(x[t + 1, half * hidden + d], 2 * V.lanes())
-                        for k, (step, n) in enumerate(pair):
-                            if cast is None:
-                                raw[half, k] = V.load(x[t, half * hidden + d + step], n)
-                            else:
-                                raw[half, k] = V.if_less(0, T.min(n, 1), held.get(half, offset + step, n), 0.0)
-                    gates, divisors = _divisors([raw[0, k] for k in _PAIR], clamp_value)
+                    if cast is None:
+                        gate_at = gates.of_pair(x, t, [(d + step, n) for step, n in pair], clamp_value, table)
+                        value_at = partial(_loaded, x, t, hidden + d)
+                    else:
+                        gate_at = gates.computed([_held(decoded, 0, offset, *span) for span in pair], clamp_value)
+                        value_at = partial(_held, decoded, 1, offset)
                     for k, (step, n) in enumerate(pair):
-                        sigmoid[0] = V.splat(1.0) / divisors[k]
+                        gate = gate_at(k)
+                        sigmoid[0] = gate.sigmoid()
                         through[0] = V.load(act_x_grad[t, d + step], n) * sigmoid[0]
-                        by_value[0] = through[0] * _clamped(raw[1, k], clamp_value)
-                        total[0] = V.fma(by_value[0], gates[k], total[0])
-                        slope = V.fma(gates[k], V.splat(1.0) - sigmoid[0], 1.0) * V.splat(weight)
-                        found[0, k] = V.if_less(clamp_value, raw[0, k], 0.0, by_value[0] * slope)
-                        size = V.from_bits(V.magnitude_bits(raw[1, k]))
-                        found[1, k] = V.if_less(clamp_value, size, 0.0, through[0] * V.splat(weight) * gates[k])
+                        raw[0] = value_at(step, n)
+                        value[0] = _clamped(raw[0], clamp_value)
+                        by_value[0] = through[0] * value[0]
+                        total[0] = V.fma(by_value[0], gate.clamped, total[0])
+                        to_value = through[0] * V.splat(weight) * gate.clamped
+                        _keep(found, held, 1, k, offset, V.if_equal(V.bits(value[0]), V.bits(raw[0]), to_value, 0.0))
+                        slope = V.fma(gate.clamped, V.splat(1.0) - sigmoid[0], 1.0) * V.splat(weight)
+                        _keep(found, held, 0, k, offset, V.if_less(clamp_value, gate.raw, 0.0, by_value[0] * slope))
                     for half in (0, 1):  # a pair fills a cache line, which streaming needs
                         for k, (step, n) in enumerate(pair):
                             V.store(x_grad[t, half, d + step], found[half, k], n, streams)
-                            if cast is not None:
-                                held.put(half, offset + step, found[half, k])
                     if do_recompute != 0:
                         for k, (step, n) in enumerate(pair):
-                            y = gates[k] / divisors[k] * _clamped(raw[1, k], clamp_value) * V.splat(weight)
+                            y = gate_at(k).silu() * _clamped(value_at(step, n), clamp_value) * V.splat(weight)
                             V.store(act_out[t, d + step], y, n, streams)
                 for offset, count in V.vectors(V.keep(T.if_then_else(is_real, 0, columns))):
                     for half in (0, 1):

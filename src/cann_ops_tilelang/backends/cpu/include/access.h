@@ -1,6 +1,8 @@
 // Loads and stores of vectors. `count` is the number of elements that exist, from 1 to kLanes; the others load as zero
 // and are not stored. In a kernel's main loops it is the constant kLanes, and each access is one instruction.
 #pragma once
+#include <utility>
+
 #include "halves.h"
 
 namespace tl {
@@ -46,6 +48,17 @@ TL_INLINE Floats load(const BFloat* address, int64_t count) {
   return from_bits(as_high_halves(load_bits(address, count)));
 }
 
+// The entries of a table that has one for each bf16. Scalar loads are used, because most processors' gather is slower.
+template <int... kIndices>
+TL_INLINE Floats gather(const float* table, const BFloat* address, std::integer_sequence<int, kIndices...>) {
+  return {reg::Float{table[address[2 * kIndices]]...}, reg::Float{table[address[2 * kIndices + 1]]...}};
+}
+TL_INLINE Floats gather(int64_t table, const BFloat* address, int64_t count) {
+  const Halves padded = load_bits(address, count);
+  return gather((const float*)table, count >= kLanes ? address : (const BFloat*)&padded,
+                std::make_integer_sequence<int, reg::kLanes>());
+}
+
 TL_INLINE Floats load(const Half* address, int64_t count) {
   const reg::Float low = reg::from_half(read<reg::Shorts>(address, 2 * count));
   const reg::Float high = reg::from_half(read<reg::Shorts>(address + reg::kLanes, 2 * (count - reg::kLanes)));
@@ -79,9 +92,14 @@ TL_INLINE void store(float* address, Floats a, int64_t count, bool stream) {
 TL_INLINE Halves round_to_bfloat(Floats a) {
   Ints exact = bits(a);
   if (__builtin_expect(reg::has_nan(a.even, a.odd), false)) exact = if_equal(a, a, exact, Ints(0x7fc00000));
-  // Ties go up, and then leave a low half of zero, which clears the last bit.
-  const Ints raised = exact + Ints(0x8000);
-  return high_halves(raised) & Halves((low_halves(raised).lanes == 0) - 1);
+  // A low half of 0x8000 is a tie, which goes up only under an odd high half.
+  const Halves high = high_halves(exact);
+  return high - Halves(reg::is_far_above(low_halves(exact).lanes, ~high.lanes & 1));
+}
+// Cuts off the low halves, but sets the last bit if one was not zero. A value then stays on its side of every number
+// that has fewer bits, so a later rounding to those is that of the exact value.
+TL_INLINE Halves cut_to_bfloat(Floats a) {
+  return high_halves(bits(a)) | Halves(reg::at_most_one(low_halves(bits(a)).lanes));
 }
 TL_INLINE void store(BFloat* address, Floats a, int64_t count, bool stream) {
   write(address, (reg::Int)round_to_bfloat(a).lanes, 2 * count, stream);

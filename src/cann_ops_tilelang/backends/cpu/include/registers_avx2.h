@@ -56,6 +56,10 @@ TL_INLINE Halves shift_left_or_clear(Halves a, Halves counts) {
   const __m256i index = _mm256_max_epi16((__m256i)counts, _mm256_set1_epi16(-1)) | _mm256_set1_epi16(INT16_MIN);
   return a * (Halves)_mm256_shuffle_epi8(_mm256_set1_epi64x(0x8040201008040201), index);
 }
+TL_INLINE Halves is_far_above(Halves a, Halves b) {
+  return (Halves)_mm256_cmpgt_epi16(_mm256_setzero_si256(), _mm256_subs_epu16((__m256i)a, (__m256i)b));
+}
+TL_INLINE Halves at_most_one(Halves a) { return (Halves)_mm256_min_epu16((__m256i)a, _mm256_set1_epi16(1)); }
 TL_INLINE bool has_nan(Float a, Float b) { return _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_UNORD_Q)); }
 TL_INLINE bool share_bits(Int a, Int b) { return !_mm256_testz_si256((__m256i)a, (__m256i)b); }
 

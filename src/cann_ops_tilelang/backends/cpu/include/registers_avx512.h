@@ -43,6 +43,8 @@ TL_INLINE Halves lookup(const int16_t* table, Halves index) {
 TL_INLINE Halves shift_left_or_clear(Halves a, Halves counts) {
   return (Halves)_mm512_sllv_epi16((__m512i)a, (__m512i)counts);
 }
+TL_INLINE Halves is_far_above(Halves a, Halves b) { return (Halves)_mm512_subs_epu16((__m512i)a, (__m512i)b) >> 15; }
+TL_INLINE Halves at_most_one(Halves a) { return (Halves)_mm512_min_epu16((__m512i)a, _mm512_set1_epi16(1)); }
 TL_INLINE bool has_nan(Float a, Float b) { return _mm512_cmp_ps_mask(a, b, _CMP_UNORD_Q); }
 TL_INLINE bool share_bits(Int a, Int b) { return _mm512_test_epi32_mask((__m512i)a, (__m512i)b); }
 

@@ -58,6 +58,9 @@ TL_INLINE Halves lookup(const int16_t* table, Halves index) {
   return entries;
 }
 TL_INLINE Halves shift_left_or_clear(Halves a, Halves counts) { return (a << (counts & 7)) & (counts >= 0); }
+// -1 in the lanes where the unsigned `a` is at least `b + 0x8000`, else 0. `b` is not negative.
+TL_INLINE Halves is_far_above(Halves a, Halves b) { return (Halves)((UnsignedHalves)a ^ 0x8000) >= b; }
+TL_INLINE Halves at_most_one(Halves a) { return (a != 0) & 1; }
 TL_INLINE bool share_bits(Int a, Int b) {
   const Int both = a & b;
   return both[0] | both[1] | both[2] | both[3];

@@ -83,6 +83,13 @@ TL_INLINE float from_bits(int32_t a) {
   return result;
 }
 
+TL_INLINE Floats pinned(Floats a) {
+  Ints raw = bits(a);
+  reg::pin(raw.even);
+  reg::pin(raw.odd);
+  return from_bits(raw);
+}
+
 TL_INLINE Floats side_by_side(Floats a, Floats b, bool is_odd) {
   return is_odd ? Floats(a.odd, b.odd) : Floats(a.even, b.even);
 }
