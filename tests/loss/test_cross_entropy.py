@@ -5,11 +5,16 @@ import math
 import pytest
 import torch
 from torch.nn.functional import cross_entropy
+from torch.profiler import ProfilerActivity, profile
 
 import cann_ops_tilelang as ops
 from cann_ops_tilelang.backends.allocation import allocating_with
 from cann_ops_tilelang.evaluation import compare
 from cann_ops_tilelang.evaluation.fences import Fences
+from cann_ops_tilelang.evaluation.targets import TARGETS
+from cann_ops_tilelang.testing.params import for_backend
+
+from ..backends.ascend import kernel_checks
 
 DTYPES = [torch.bfloat16, *(pytest.param(each, marks=pytest.mark.level(2)) for each in (torch.float16, torch.float32))]
 
@@ -97,7 +102,7 @@ def widths_around(*steps):
 @pytest.mark.parametrize(
     "widths",
     [
-        pytest.param(widths_around(2, 16, 32, 128, 1024, 8192), id="edges"),
+        pytest.param(widths_around(2, 16, 32, 128, 1024, 8192, 16384), id="edges"),
         pytest.param(
             [*range(1, 300), *widths_around(*range(1024, 34000, 1024)), 50257, 151936, 262144],
             id="all",
@@ -126,6 +131,39 @@ def test_the_cpu_refuses_a_target_that_is_no_class(tokens, wrong):
     targets[-1] = wrong
     with pytest.raises(ValueError, match=f"targets must have entries from 0 to 49, .* -100, got {wrong}"):
         ops.cross_entropy_forward(logits, targets)
+
+
+@pytest.mark.parametrize("device", [for_backend(each) for each in TARGETS if each != "cpu"], indirect=True)
+def test_an_accelerator_gives_nan_for_a_target_that_is_no_class(device):
+    """The simulators fault at any access out of bounds."""
+    targets = torch.tensor([-1, 3, 50, 2**32 + 1, -(2**63), 2**63 - 1], device=device)
+    loss, gradient = loss_and_gradient(ops.cross_entropy_forward, torch.randn(6, 50).bfloat16().to(device), targets)
+    assert loss.isnan().tolist() == gradient.isnan().all(1).tolist() == [True, False, True, True, True, True]
+    assert gradient[1].isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("backend", "memory"),
+    [
+        pytest.param(*each, marks=pytest.mark.backend(f"{each[0]}-sim"))
+        for each in (("ascend", "gm"), ("cuda", "global"))
+    ],
+)
+def test_each_direction_reads_spaced_logits_once_and_where_they_lie(backend, memory):
+    logits, targets = torch.randn(3, 40008).bfloat16()[:, 8:], torch.randint(40000, (3,))
+    with ops.simulate(backend) as record, profile(activities=[ProfilerActivity.CPU]) as trace:
+        loss_and_gradient(ops.cross_entropy_forward, logits, targets)
+    assert [launch.counts[f"{memory}_read_bytes"] / logits.nbytes for launch in record.launches] == pytest.approx(
+        [1, 1], abs=0.1
+    )
+    assert "aten::clone" not in {event.name for event in trace.events()}
+
+
+@pytest.mark.sweep
+@pytest.mark.backend("ascend-sim")
+@kernel_checks.each_target
+def test_the_ascend_kernel_lowers(target):
+    kernel_checks.assert_lowers_within_ub(target, "loss.ascend.cross_entropy", "cross_entropy_rows", torch.float32)
 
 
 @pytest.mark.parametrize(

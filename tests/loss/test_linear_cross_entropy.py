@@ -17,7 +17,7 @@ from ..gradients import assert_matches_float64, leaves, results_and_gradients
 from ..test_transforms import REFUSED, RIGHT, gradients, pytestmark, vmap_of_grad  # noqa: F401
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
-SLAB, PANEL = 8, 40
+SLAB, PANEL, RUN = 8, 40, slabs.run
 VOCABULARY, HIDDEN = 101, 24
 each_reduction = pytest.mark.parametrize("reduction", ["none", "sum", "mean"])
 
@@ -25,9 +25,8 @@ each_reduction = pytest.mark.parametrize("reduction", ["none", "sum", "mean"])
 @pytest.fixture(autouse=True)
 def _small_tiles(monkeypatch):
     """So that a small call has several slabs and panels, with ragged last ones."""
-    run = slabs.run
     monkeypatch.setattr(
-        slabs, "run", lambda call, head, tiling, *rest: run(call, head, tiling._replace(slab=SLAB, panel=PANEL), *rest)
+        slabs, "run", lambda call, head, tiling, *rest: RUN(call, head, tiling._replace(slab=SLAB, panel=PANEL), *rest)
     )
 
 
@@ -65,6 +64,16 @@ def test_fp32(reduction, ignore_index):
 def test_products_in_fp32(device, dtypes):
     inputs, targets = sample((3, 9), *dtypes)
     assert_matches_float64(*both(targets, device), inputs, device)
+
+
+@pytest.mark.level(1)
+@pytest.mark.parametrize(
+    ("tokens", "vocabulary", "hidden"), [(1600, 300, 16), (3, 1100, 4100)], ids=["slabs", "panels"]
+)
+def test_the_cpus_own_tiling(monkeypatch, tokens, vocabulary, hidden):
+    monkeypatch.setattr(slabs, "run", RUN)
+    inputs, targets = sample((tokens,), BF16, BF16, vocabulary, hidden)
+    assert_matches_float64(*both(targets), inputs)
 
 
 @pytest.mark.parametrize("dtypes", [(FP32, FP32), (BF16, FP32), (FP32, BF16)], ids=str)
@@ -213,12 +222,13 @@ def test_one_graph_serves_any_token_count(device, backend, reduction):
 
 
 class Loss(torch.nn.Module):
-    def __init__(self, module, targets, reduction):
+    def __init__(self, module, reduction):
         super().__init__()
-        self.function, self.targets, self.reduction = module.linear_cross_entropy, targets, reduction
+        self.function, self.reduction = module.linear_cross_entropy, reduction
 
     def forward(self, x, weight):
-        return self.function(x, weight, self.targets, reduction=self.reduction).sin().sum()
+        targets = 11 * torch.arange(10).view(2, 5)  # symbolic tracing takes no tensor from outside
+        return self.function(x, weight, targets, ignore_index=33, reduction=self.reduction).square().sum()
 
 
 def each_way(ways):
@@ -231,10 +241,10 @@ def each_way(ways):
 @each_way(RIGHT)
 @pytest.mark.parametrize("reduction", ["none", "mean"])
 def test_the_derivative_is_right_under_each_transform(way, reduction):
-    inputs, targets = sample((2, 5))
-    actual = RIGHT[way](Loss(nn, targets, reduction), tuple(inputs.values()))
+    inputs, _ = sample((2, 5))
+    actual = RIGHT[way](Loss(nn, reduction), tuple(inputs.values()))
     derive = vmap_of_grad if "vmap" in way else gradients
-    expected = derive(Loss(nn.reference, targets, reduction), [each.double() for each in inputs.values()])
+    expected = derive(Loss(nn.reference, reduction), [each.double() for each in inputs.values()])
     for found, wanted in zip(actual, expected, strict=True):
         assert found.shape == wanted.shape
         assert diff(found.detach(), wanted) < 1e-8
@@ -242,9 +252,9 @@ def test_the_derivative_is_right_under_each_transform(way, reduction):
 
 @each_way(REFUSED)
 def test_a_derivative_that_there_is_not_is_refused(way):
-    inputs, targets = sample((2, 5))
+    inputs, _ = sample((2, 5))
     with pytest.raises(RuntimeError, match=r"has no (second|forward-mode) derivative|double backward|donated buffers"):
-        REFUSED[way](Loss(nn, targets, "mean"), tuple(inputs.values()))
+        REFUSED[way](Loss(nn, "mean"), tuple(inputs.values()))
 
 
 @pytest.mark.parametrize(

@@ -38,7 +38,6 @@ OPERATORS = [
         results=["loss"],
         differentiable=["logits"],
         free={"logits": ["last size"]},
-        backends=["cpu"],
         tolerance=1e-8,
         scratch=lambda arguments: 8 * len(arguments["targets"]),
         checks=[

@@ -4,10 +4,12 @@ import torch
 from torch import Tensor
 
 from cann_ops_tilelang.loss import labels
+from cann_ops_tilelang.loss.ascend import cross_entropy as ascend
 from cann_ops_tilelang.loss.cpu import cross_entropy as cpu
+from cann_ops_tilelang.loss.cuda import cross_entropy as cuda
 from cann_ops_tilelang.runtime import Call, Launchers, check, gradient_of, operator
 
-_launch = Launchers(cpu=cpu.cross_entropy)
+_launch = Launchers(cpu=cpu.cross_entropy, ascend=ascend.cross_entropy, cuda=cuda.cross_entropy)
 
 
 def cross_entropy_forward(
@@ -42,7 +44,8 @@ def _cross_entropy_forward(call: Call, logits: Tensor, targets: Tensor, ignore_i
     """
     tokens = _checked(call, logits, targets, ignore_index)
     losses, statistics = call.empty((tokens,), torch.float32), call.empty((tokens, 2), torch.float32)
-    _launch(call, logits=logits, targets=targets, ignore_index=ignore_index, statistics=statistics, losses=losses)
+    if tokens:
+        _launch(call, logits=logits, targets=targets, ignore_index=ignore_index, statistics=statistics, losses=losses)
     return losses, statistics
 
 

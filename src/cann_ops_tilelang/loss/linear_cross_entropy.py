@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 
 from cann_ops_tilelang.loss import labels
+from cann_ops_tilelang.loss.ascend import linear_cross_entropy as ascend
 from cann_ops_tilelang.loss.cpu import linear_cross_entropy as cpu
+from cann_ops_tilelang.loss.cuda import linear_cross_entropy as cuda
 from cann_ops_tilelang.loss.slabs import Head
 from cann_ops_tilelang.runtime import Call, Launchers, check, gradient_of, operator
 
-_launch = Launchers(cpu=cpu.linear_cross_entropy)
+_launch = Launchers(cpu=cpu.linear_cross_entropy, ascend=ascend.linear_cross_entropy, cuda=cuda.linear_cross_entropy)
 
 
 @operator()

@@ -38,6 +38,33 @@ class Tiling(NamedTuple):
     panel: int
 
 
+def for_accelerator(cross_entropy: Callable[..., None], head: Head) -> Tiling:
+    """Return a tiling of all tokens.
+
+    For each element of the weight, a slab moves about 16 bytes and does 6 operations for each token. An accelerator
+    does some 300 operations in the time of one byte, so with this slab, moving takes a fifth as long as multiplying.
+    """
+    return Tiling(cross_entropy, torch.arange(len(head.x), device=head.x.device), slab=4096, panel=16384)
+
+
+class _Panels:
+    """The weight's panels. Their conversions share one buffer: new ones would fragment the CPU's heap."""
+
+    def __init__(self, call: Call, head: Head, height: int) -> None:
+        self._call, self._weight = call, head.weight
+        self._buffer: Tensor | None = None
+        self.slices = [slice(top, top + height) for top in range(0, len(head.weight), height)]
+
+    def converted(self, panel: slice, dtype: torch.dtype) -> Tensor:
+        """Return a panel, which is valid until the next. The dtypes that are asked for have one size."""
+        rows = self._weight[panel]
+        if rows.dtype == dtype:
+            return rows
+        if self._buffer is None:
+            self._buffer = self._call.empty(self._weight[self.slices[0]].shape, dtype)
+        return self._buffer[: len(rows)].view(dtype).copy_(rows)
+
+
 @torch.no_grad()
 def run(
     call: Call,
@@ -53,16 +80,15 @@ def run(
         if grad_weight is not None:
             grad_weight.zero_()
         return
-    vocabulary, has_gradient = len(head.weight), grad_x is not None or grad_weight is not None
-    panels = [slice(top, top + tiling.panel) for top in range(0, vocabulary, tiling.panel)]
+    panels, has_gradient = _Panels(call, head, tiling.panel), grad_x is not None or grad_weight is not None
     # Its size does not follow the number of ignored tokens, so that each step finds the memory of the last.
-    scratch = call.empty((min(len(head.x), tiling.slab), vocabulary), head.dtype)
+    scratch = call.empty((min(len(head.x), tiling.slab), len(head.weight)), head.dtype)
     for number, rows in enumerate(tiling.tokens.tensor_split(-(-len(tiling.tokens) // tiling.slab))):
         targets, logits = head.targets.index_select(0, rows), scratch[: len(rows)]
         is_ignored = (targets == head.ignore_index)[:, None]
         x = head.x.index_select(0, rows).masked_fill_(is_ignored, 0).to(head.dtype)  # padding may hold NaN
-        for panel in panels:
-            torch.mm(x, head.weight[panel].to(head.dtype).T, out=logits[:, panel])
+        for panel in panels.slices:
+            torch.mm(x, panels.converted(panel, head.dtype).T, out=logits[:, panel])
 
         own_losses, gains = losses.new_empty(len(rows)), losses.new_full((len(rows),), _GAIN)
         tiling.cross_entropy(
@@ -80,7 +106,7 @@ def run(
             factors = (1 if grad_losses is None else grad_losses.index_select(0, rows)) / gains
             factors = factors[:, None].masked_fill(is_ignored, 0)
             own_grad_x = None if grad_x is None else grad_x.new_empty(x.shape)
-            _multiply_back(logits, x * factors, head.weight, panels, own_grad_x, grad_weight, number > 0)
+            _multiply_back(logits, x * factors, panels, own_grad_x, grad_weight, number > 0)
             if grad_x is not None and own_grad_x is not None:
                 grad_x.index_copy_(0, rows, own_grad_x.mul_(factors))
 
@@ -88,8 +114,7 @@ def run(
 def _multiply_back(
     grad_logits: Tensor,
     x: Tensor,
-    weight: Tensor,
-    panels: list[slice],
+    panels: _Panels,
     grad_x: Tensor | None,
     grad_weight: Tensor | None,
     adds_to_weight: bool,
@@ -97,10 +122,10 @@ def _multiply_back(
     # A sum over a slab could overflow fp16, and no lower loss scale would help, since that is applied afterwards.
     dtype = torch.bfloat16 if grad_logits.dtype == torch.float16 else grad_logits.dtype
     x = x.to(dtype)
-    for panel in panels:
+    for panel in panels.slices:
         part = grad_logits[:, panel].to(dtype)
         if grad_x is not None:
-            _product(part, weight[panel].to(dtype), grad_x, panel.start > 0)
+            _product(part, panels.converted(panel, dtype), grad_x, panel.start > 0)
         if grad_weight is not None:
             _product(part.T, x, grad_weight[panel], adds_to_weight)
 

@@ -9,8 +9,9 @@ from cann_ops_tilelang.loss.cpu.cross_entropy import cross_entropy
 from cann_ops_tilelang.runtime import Call
 
 # Each slab reads the weight twice, and reads and writes its gradient. With this many tokens, arithmetic hides that.
-SLAB = 512
-PANEL = 1024  # a converted one stays in the last cache
+_SLABS = {torch.float32: 512, torch.bfloat16: 1024}
+# An fp32 copy of a panel then has about 16 MiB. Fewer rows would slow the products.
+_PANEL_ELEMENTS, _FEWEST_PANEL_ROWS = 1 << 22, 512
 
 
 def linear_cross_entropy(
@@ -25,5 +26,9 @@ def linear_cross_entropy(
     # Without instructions for them, PyTorch's 16-bit products take up to a hundred times as long as its fp32 ones.
     if head.dtype != torch.bfloat16 or isa.bfloat_unit() == "fp32":
         head = head._replace(dtype=torch.float32)
+    vocabulary, hidden = head.weight.shape
+    panel = max(_PANEL_ELEMENTS // hidden // _FEWEST_PANEL_ROWS, 1) * _FEWEST_PANEL_ROWS
+    is_copied = not head.weight.dtype == head.dtype == torch.float32
     tokens = (head.targets != head.ignore_index).nonzero()[:, 0]
-    slabs.run(call, head, slabs.Tiling(cross_entropy, tokens, SLAB, PANEL), losses, grad_losses, grad_x, grad_weight)
+    tiling = slabs.Tiling(cross_entropy, tokens, _SLABS[head.dtype], panel if is_copied else vocabulary)
+    slabs.run(call, head, tiling, losses, grad_losses, grad_x, grad_weight)

@@ -1,0 +1,1 @@
+"""The loss kernels for Ascend 950, each with its launcher."""

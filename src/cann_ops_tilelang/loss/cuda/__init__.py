@@ -1,0 +1,1 @@
+"""The loss kernels for CUDA, each with its launcher."""
