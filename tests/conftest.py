@@ -6,7 +6,7 @@ import hypothesis
 import pytest
 import torch
 
-from cann_ops_tilelang.backends.cpu import isa
+from cann_ops_tilelang.backends.cpu import isa, launch
 from cann_ops_tilelang.backends.simulation import SIMULATED
 from cann_ops_tilelang.evaluation import compare, targets
 from cann_ops_tilelang.testing.params import for_backend
@@ -31,6 +31,13 @@ def pytest_itemcollected(item):
         is_its_own = item.path.parent.name == backend or item.path.stem.endswith(f"_{backend}")
         if is_its_own and not (item.get_closest_marker("backend") or item.get_closest_marker("npu")):
             item.add_marker(pytest.mark.backend(f"{backend}-sim"))
+
+
+@pytest.fixture(autouse=True)
+def _no_batches(request, monkeypatch):
+    """A test pays only for the kernels that it calls, and not for all that its model could."""
+    if request.path.name != "test_batches.py":
+        monkeypatch.setattr(launch, "_is_awaited", lambda *_: False)
 
 
 @pytest.fixture

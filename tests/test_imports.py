@@ -16,7 +16,8 @@ from cann_ops_tilelang.evaluation import cases
 PACKAGE = Path(cann_ops_tilelang.__file__).parent
 LAYERS = [
     {"__init__", "__main__"},
-    {"cli", "testing", "integrations"},
+    {"cli", "testing"},
+    {"integrations"},
     {"checkpoint", "evaluation", "nn", "transform"},
     cases.families(),
     {"codec"},

@@ -114,6 +114,10 @@ def test_command_line(page, user_folder):
         arguments = [f"{word}-sim" if word in targets.DEVICE_TYPES else word for word in arguments]
         arguments = arguments or ["bench", "--quick"]
         arguments += ["--dry-run"] * (arguments[0] == "warmup")
+        if "--model" in arguments:
+            from ..integrations import twins  # which skips without transformers
+
+            twins.v4_config().save_pretrained(arguments[arguments.index("--model") + 1])
         if "--plot" in arguments:
             pytest.importorskip("matplotlib")
         if arguments[:2] == ["golden", "compare"]:

@@ -65,21 +65,32 @@ class Place(NamedTuple):
 
 def build(config: Config, tensors: Mapping[str, Entry]) -> "Architecture | None":
     """Return the model that the config describes, if transformers can build one that these tensors fill."""
-    config = copy.deepcopy(config)
-    for section in configs.sections(config):
-        for key in list(filter(_UNSAFE_KEY.search, section)):
-            del section[key]
-        if any(type(section.get(key)) is int and section[key] > len(tensors) + _SPARE_LAYERS for key in _DEPTHS):
-            return None
+    if is_deeper(config, len(tensors) + _SPARE_LAYERS):
+        return None
     try:
-        with _quietly(), torch.device("meta"):
-            kind = transformers.CONFIG_MAPPING[config["model_type"]]
-            settings = kind.from_dict(kind._decode_special_floats(config))
-            model = _model_class(config)._from_config(settings, attn_implementation="eager")
+        model = empty_model(config, attn_implementation="eager")
     except Exception:  # a config can fail in any way, and then transformers does not load the model either
         return None
     architecture = Architecture(model, tensors)
     return architecture if architecture.is_filled() else None
+
+
+def is_deeper(config: Config, layers: int) -> bool:
+    """Tell whether a config, or one within it, has more layers than this."""
+    return any(
+        type(each.get(key)) is int and each[key] > layers for each in configs.sections(config) for key in _DEPTHS
+    )
+
+
+def empty_model(config: Config, **options: Any) -> Any:
+    """Return the model on the `meta` device. `options` are those of `from_config`."""
+    config = copy.deepcopy(config)
+    for section in configs.sections(config):
+        for key in list(filter(_UNSAFE_KEY.search, section)):
+            del section[key]
+    with _quietly(), torch.device("meta"):
+        kind = transformers.CONFIG_MAPPING[config["model_type"]]
+        return _model_class(config)._from_config(kind.from_dict(kind._decode_special_floats(config)), **options)
 
 
 def _model_class(config: Config) -> Any:

@@ -16,6 +16,7 @@ from cann_ops_tilelang.evaluation.case import Case, Model
 from cann_ops_tilelang.evaluation.cast_options import parse_cast
 
 _MOST_DEFAULT_JOBS = 8  # each holds PyTorch, TileLang and a compiler in memory
+_DTYPES = {common.Dtype.BF16: torch.bfloat16, common.Dtype.FP16: torch.float16, common.Dtype.FP32: torch.float32}
 
 
 def _repeatable(*names: str, about: str, default: str, **settings: Any) -> Any:
@@ -23,16 +24,26 @@ def _repeatable(*names: str, about: str, default: str, **settings: Any) -> Any:
 
 
 def warmup(
-    widths: Annotated[
-        list[int], _repeatable("--width", about="A hidden size, or the columns of a cast.", default="", min=1)
-    ],
     names: Annotated[
         list[str] | None,
         typer.Argument(metavar="[OPERATOR|FAMILY]...", help="All, if none is named.", show_default=False),
     ] = None,
+    widths: Annotated[
+        list[int] | None, _repeatable("--width", about="A hidden size, or the columns of a cast.", default="", min=1)
+    ] = None,
+    model: Annotated[
+        str | None,
+        typer.Option(
+            metavar="PATH",
+            help="A transformers model, in place of --width: its folder, its config.json or its name on the hub.",
+            show_default=False,
+        ),
+    ] = None,
+    autocast: Annotated[bool, typer.Option("--autocast", help="With --model, also cover bf16 autocast.")] = False,
     streams: Annotated[list[int] | None, _repeatable(about="A stream count.", default="4", min=1)] = None,
     dtypes: Annotated[
-        list[common.Dtype] | None, _repeatable("--dtype", about="That of the activations.", default="bf16")
+        list[common.Dtype] | None,
+        _repeatable("--dtype", about="That of the activations.", default="the model's, or bf16"),
     ] = None,
     casts: Annotated[
         list[str] | None,
@@ -62,38 +73,72 @@ def warmup(
     With OPS_TILELANG_NO_COMPILE=1 it builds nothing, and fails unless the cache holds them all.
     """
     with common.clear_errors():
-        given: dict[str, Any] = {
-            "streams": streams,
-            "dtypes": [dtype.value for dtype in dtypes or ()],
-            "casts": list(map(parse_cast, casts or coverage.DEFAULT_CASTS)),
-            "sinkhorn_iters": sinkhorn_iters,
-            "ngrams": list(map(_parse_ngram, ngrams or ())),
-        }
-        model = Model(widths, **{name: values for name, values in given.items() if values})
-        operators = coverage.select(names or (), not forward_only, targets.backend_of(backend.value))
-        calls = coverage.calls(operators, model)
-        _require_calls(names or (), calls)
-        with targets.running_on(backend.value) as device:
-            kernels, refusals = coverage.needs(calls, device)
-        for refusal in refusals:
-            common.err.print(f"skipped {refusal}")
-        if not kernels:
-            raise ValueError("these operators and options need no kernel that the back end has")
+        if model is not None:
+            others = {"An operator": names, "--width": widths, "--streams": streams, "--cast": casts}
+            _refuse_beside_model(others | {"--sinkhorn-iters": sinkhorn_iters, "--ngram": ngrams})
+            kernels = _kernels_of_model(model, dtypes or (), not forward_only, autocast, backend.value)
+        elif autocast or not widths:
+            raise ValueError("--autocast needs --model" if widths else "give --model or --width")
+        else:
+            given: dict[str, Any] = {
+                "streams": streams,
+                "dtypes": [dtype.value for dtype in dtypes or ()],
+                "casts": list(map(parse_cast, casts or coverage.DEFAULT_CASTS)),
+                "sinkhorn_iters": sinkhorn_iters,
+                "ngrams": list(map(_parse_ngram, ngrams or ())),
+            }
+            described = Model(widths, **{name: values for name, values in given.items() if values})
+            kernels = _kernels_of_operators(names or (), described, not forward_only, backend.value)
     if dry_run:
-        for definition, case in kernels.items():
-            common.out.print(f"{definition} for {case.id}")
+        for definition, purpose in kernels.items():
+            common.out.print(f"{definition} for {purpose}")
         return
 
     cached, failures = _fill_cache(
         list(kernels), backend.value, jobs or min(torch.get_num_threads(), _MOST_DEFAULT_JOBS)
     )
     for definition, fault in failures.items():
-        common.out.print(f"FAILED {definition} for {kernels[definition].id}", style="bold red")
+        common.out.print(f"FAILED {definition} for {kernels[definition]}", style="bold red")
         common.out.print(f"  {fault}")
     built = len(kernels) - cached - len(failures)
     common.out.print(f"{built} built, {cached} already cached, {len(failures)} failed, in {cache.directory()}")
     if failures:
         raise typer.Exit(1)
+
+
+def _kernels_of_operators(names: Sequence[str], model: Model, trains: bool, target: str) -> dict[Definition, str]:
+    calls = coverage.calls(coverage.select(names, trains, targets.backend_of(target)), model)
+    _require_calls(names, calls)
+    with targets.running_on(target) as device:
+        kernels, refusals = coverage.needs(calls, device)
+    for refusal in refusals:
+        common.err.print(f"skipped {refusal}")
+    if not kernels:
+        raise ValueError("these operators and options need no kernel that the back end has")
+    return {definition: case.id for definition, case in kernels.items()}
+
+
+def _kernels_of_model(
+    model: str, dtypes: Sequence[common.Dtype], trains: bool, autocast: bool, target: str
+) -> dict[Definition, str]:
+    try:
+        from cann_ops_tilelang.integrations.transformers.warming import skeleton
+    except ImportError as error:
+        raise RuntimeError(f"--model needs transformers 5.27 or later ({error})") from error
+    with targets.running_on(target):  # the target's own error comes before the work
+        backend = targets.backend_of(target)
+    # A stand-in is on the CPU, from where a simulation reaches a device's launchers.
+    with targets.running_on("cpu" if backend == "cpu" else f"{backend}-sim"):
+        kernels = skeleton.kernels_of(model, [_DTYPES[each] for each in dtypes], trains=trains, autocast=autocast)
+    if not kernels:
+        raise ValueError(f"in this dtype, {model} needs no kernel that the back end has")
+    return kernels
+
+
+def _refuse_beside_model(options: dict[str, object]) -> None:
+    for name, value in options.items():
+        if value:
+            raise ValueError(f"{name} cannot be given with --model, whose config says what is needed")
 
 
 def _fill_cache(kernels: Sequence[Definition], target: str, jobs: int) -> tuple[int, dict[Definition, str]]:

@@ -16,6 +16,7 @@ from cann_ops_tilelang.checkpoint.schemes import scheme_named
 from cann_ops_tilelang.checkpoint.shards import FLOATS
 from cann_ops_tilelang.checkpoint.source import download, open_source
 from cann_ops_tilelang.integrations.transformers.contents import Contents, contents_of
+from cann_ops_tilelang.integrations.transformers.warming.foresight import foresee
 from cann_ops_tilelang.runtime import check
 
 _HUB = ("revision", "cache_dir", "token", "local_files_only", "force_download", "tqdm_class")
@@ -88,6 +89,7 @@ def load(
         model.adjust_generation_fn(
             None, False, None, folder, **local, revision=None, subfolder="", trust_remote_code=is_trusted, **settings
         )
+    foresee(model)
     return (model, info) if wants_info else model
 
 

@@ -9,6 +9,7 @@ from cann_ops_tilelang.integrations.transformers import survey
 from cann_ops_tilelang.integrations.transformers.parts import base, loss, products
 from cann_ops_tilelang.integrations.transformers.parts.base import Part, plain_class
 from cann_ops_tilelang.integrations.transformers.parts.connections import Connections
+from cann_ops_tilelang.integrations.transformers.warming.foresight import foresee
 
 _Model = TypeVar("_Model", bound=torch.nn.Module)
 
@@ -51,6 +52,7 @@ def patch(model: _Model, *, keep_logits: bool = True) -> _Model:
         is_understood = all(isinstance(each, Part) for each in module.modules() if isinstance(each, reader))
         if is_understood and hook not in module._forward_pre_hooks.values():
             module.register_forward_pre_hook(hook, with_kwargs=True)
+    foresee(model)
     return model
 
 
