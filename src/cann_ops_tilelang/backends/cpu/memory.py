@@ -1,7 +1,8 @@
 """Memory for large results.
 
 The first touch of fresh pages costs more than a kernel does. Large results are therefore mapped on huge pages, and the
-mappings of freed ones are kept for the next, up to `config.get_cpu_pool_limit()` bytes.
+mappings of freed ones are kept for the next, up to `config.get_cpu_pool_limit()` bytes. Before the pool grows past the
+most that has been in use at once, idle mappings make way, so that they add little to a training step's peak.
 """
 
 import math
@@ -11,6 +12,7 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
+from typing import ClassVar
 
 import torch
 
@@ -34,6 +36,12 @@ class _Mapping(mmap.mmap):
 # Oldest first. A result can be freed on any thread, and by the garbage collector in the middle of the functions below,
 # so there is no lock: a mapping belongs to whoever removes it, which is one atomic step.
 _idle: list[_Mapping] = []
+
+
+class _Use:
+    lent: ClassVar[dict[int, int]] = {}
+    """The length of each mapping that holds a result, by its id."""
+    most = 0
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
@@ -72,6 +80,7 @@ def pooled_bytes() -> int:
 def release_memory() -> None:
     """Return to the system the memory of freed CPU results, which is otherwise kept for reuse."""
     _idle.clear()
+    _Use.most = 0
 
 
 # Both processes would copy each page that they reuse, and the child's copies of the others would only take memory.
@@ -80,6 +89,7 @@ os.register_at_fork(before=release_memory)
 
 def _lend(mapping: _Mapping, elements: int, dtype: torch.dtype) -> torch.Tensor:
     mapping.used, mapping.is_reclaimable = max(mapping.used, elements * dtype.itemsize), False
+    _Use.lent[id(mapping)] = len(mapping)
     lease = memoryview(mapping)  # the storage holds it, and drops it when the last view of the tensor is gone
     weakref.finalize(lease, _keep, mapping).atexit = False
     tensor = torch.frombuffer(lease, dtype=dtype, count=elements)
@@ -112,6 +122,7 @@ def _take(candidates: Iterable[_Mapping]) -> _Mapping | None:
 def _map(size: int) -> _Mapping:
     # It replaces one that is a little too small. Results that keep growing would otherwise leave one of every size.
     _take(each for each in _idle.copy() if len(each) < size <= _with_slack(each.used) + _HUGE_PAGE)
+    _make_way(size)
     # Linux aligns a mapping of whole huge pages. The last stays in small ones, of which only those in use take memory.
     whole = size // _HUGE_PAGE * _HUGE_PAGE
     mapping = _Mapping(-1, whole + (_HUGE_PAGE if size > whole else 0), flags=mmap.MAP_PRIVATE)
@@ -121,7 +132,18 @@ def _map(size: int) -> _Mapping:
     return mapping
 
 
+def _make_way(size: int) -> None:
+    """A small pool keeps everything, so that operators which take turns do not evict each other's results."""
+    in_use = sum(_Use.lent.copy().values()) + size
+    _Use.most = max(_Use.most, in_use)
+    room = max(_Use.most + _Use.most // 16, config.get_cpu_pool_limit() // 4) - in_use
+    with suppress(IndexError):  # another thread emptied the pool
+        while pooled_bytes() > room:
+            _idle.pop(0)
+
+
 def _keep(mapping: _Mapping) -> None:
+    del _Use.lent[id(mapping)]
     limit = min(config.get_cpu_pool_limit(), ceilings.address_space() // _WITHHELD_PARTS)
     if len(mapping) <= limit:
         _idle.append(mapping)

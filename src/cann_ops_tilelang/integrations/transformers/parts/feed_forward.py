@@ -1,5 +1,6 @@
 """Gated MLPs, alone and as a layer's experts."""
 
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -8,6 +9,7 @@ from transformers.activations import SiLUActivation
 
 from cann_ops_tilelang.integrations.transformers.parts import products
 from cann_ops_tilelang.integrations.transformers.parts.base import Part, fits, is_bare
+from cann_ops_tilelang.integrations.transformers.parts.recomputing import recompute
 from cann_ops_tilelang.linear import grouped_linear
 from cann_ops_tilelang.nn.functional import moe_combine, moe_dispatch, swiglu
 from cann_ops_tilelang.nn.functional.common import needs_gradient
@@ -57,13 +59,20 @@ class Experts(_Gated):
         if x.dtype != up.dtype and not products.EMULATES_BFLOAT:  # the bf16 units need bf16 on both sides
             up, down = up.to(x.dtype), down.to(x.dtype)
 
-        rows, positions, ends = moe_dispatch(x, top_k_index.long(), len(up))
+        chosen, limit = top_k_index.long(), self._limit()
+        rows, positions, ends = moe_dispatch(x, chosen, len(up))
         # If the sum took the routing weights, their gradient would need all of the experts' results.
-        is_early = needs_gradient(top_k_weights)
-        by_row = _by_row(top_k_weights, positions) if is_early else None
-        gated = swiglu(grouped_linear(rows, up, ends), by_row, clamp_value=self._limit())
-        total = moe_combine(grouped_linear(gated, down, ends), positions, None if is_early else top_k_weights)
-        return total.to(hidden_states.dtype)
+        by_row = _by_row(top_k_weights, positions) if needs_gradient(top_k_weights) else None
+        gate_up = grouped_linear(rows, up, ends)
+        recompute(gate_up, rows, partial(_dispatched, len(up)), x, chosen)
+        gated = swiglu(gate_up, by_row, clamp_value=limit)
+        results = grouped_linear(gated, down, ends)
+        recompute(results, gated, partial(swiglu, clamp_value=limit), gate_up, by_row)
+        return moe_combine(results, positions, top_k_weights if by_row is None else None).to(hidden_states.dtype)
+
+
+def _dispatched(experts: int, x: Tensor, chosen: Tensor) -> Tensor:
+    return moe_dispatch(x, chosen, experts)[0]
 
 
 def _by_row(weights: Tensor, positions: Tensor) -> Tensor:

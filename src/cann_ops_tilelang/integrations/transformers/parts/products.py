@@ -12,6 +12,8 @@ from cann_ops_tilelang.linear.plain_linear import plain_linear
 
 EMULATES_BFLOAT = isa.bfloat_unit() == "fp32"
 
+# With AVX2 our fp32 product is as fast as PyTorch's, and its results come from the pool, without page faults.
+_TAKES_FP32 = isa.current() is isa.AVX2
 _FEW_ROWS = 8
 
 
@@ -28,7 +30,8 @@ def can_multiply(x: Tensor, weight: Tensor) -> bool:
 
 def is_faster(x: Tensor, rows: int) -> bool:
     """Tell whether our product beats PyTorch's."""
-    return (EMULATES_BFLOAT and x.dtype == torch.bfloat16) or (rows <= _FEW_ROWS and not torch.is_grad_enabled())
+    takes_many = EMULATES_BFLOAT if x.dtype == torch.bfloat16 else _TAKES_FP32
+    return takes_many or (rows <= _FEW_ROWS and not torch.is_grad_enabled())
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -61,7 +64,9 @@ class BlockDiagonal(Products):
 
     def forward(self, x: Tensor) -> Tensor:
         cast, weight, groups = autocast(x) if x.is_cpu else x, self.weight, self.n_groups
-        if not (can_multiply(cast, weight) and is_faster(cast, x.numel() // (groups * weight.shape[1]))):
+        rows = x.numel() // (groups * weight.shape[1])
+        # Ours needs the rows sorted by group, and that copy pays only where PyTorch's product is slow.
+        if not (can_multiply(cast, weight) and is_faster(cast, rows)) or (rows > _FEW_ROWS and cast.itemsize == 4):
             return super().forward(x)
         stack = weight.view(groups, -1, weight.shape[1])
         return by_group(cast, groups, lambda rows, ends: grouped_linear(rows, stack, ends))

@@ -1,5 +1,6 @@
 """DeepSeek-V4's attention, over only the keys that each query sees."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from cann_ops_tilelang.integrations.transformers.models.deepseek_v4 import compr
 from cann_ops_tilelang.integrations.transformers.models.deepseek_v4.window import DENSE, INDICES, Masks
 from cann_ops_tilelang.integrations.transformers.parts import products
 from cann_ops_tilelang.integrations.transformers.parts.base import Part, called_like, fits, is_bare, is_on_cpu
+from cann_ops_tilelang.integrations.transformers.parts.recomputing import recompute
 from cann_ops_tilelang.nn.functional import sparse_attention
 from cann_ops_tilelang.nn.functional.common import needs_gradient
 
@@ -72,4 +74,12 @@ class DeepseekV4Attention(Part, plain.DeepseekV4Attention):
         out = sparse_attention(
             q, kv.to(q.dtype), indices, self.sinks, scale=self.scaling, cos_sin=table, norm_eps=norm_eps
         )
+        if out.requires_grad and norm_eps is not None and is_bare(self.q_b_proj, torch.nn.Linear):
+            recompute(out, q, partial(_queries, q.shape), q_residual.to(q.dtype), self.q_b_proj.weight)
         return self.o_b_proj(self.o_a_proj(out.view(*x.shape[:2], self.config.o_groups, -1)).flatten(2))
+
+
+def _queries(shape: torch.Size, q_residual: Tensor, weight: Tensor) -> Tensor:
+    """The queries are a layer's largest activation, and come from one of its smallest."""
+    with torch.autocast("cpu", enabled=q_residual.dtype != weight.dtype):
+        return products.linear(q_residual, weight).view(shape)
