@@ -19,8 +19,12 @@ from cann_ops_tilelang import (
 )
 from cann_ops_tilelang.attention import (
     apply_rotary,
+    compress_backward,
+    compress_forward,
     lightning_indexer,
     rotary_embedding,
+    span_attention_backward,
+    span_attention_forward,
     sparse_attention_backward,
     sparse_attention_forward,
 )
@@ -124,6 +128,8 @@ __all__ = [
     "cast",
     "cast_back",
     "checkpoint",
+    "compress_backward",
+    "compress_forward",
     "config",
     "cross_entropy_forward",
     "dynamic_mx_dequant",
@@ -204,6 +210,8 @@ __all__ = [
     "rotary_embedding",
     "simulate",
     "simulate_kernel",
+    "span_attention_backward",
+    "span_attention_forward",
     "sparse_attention_backward",
     "sparse_attention_forward",
     "swiglu_backward",

@@ -14,6 +14,7 @@ from .twins import assert_same_step, operator_calls, step, tokens, transformers,
 
 from ..checkpoint import architectures  # isort: skip
 from cann_ops_tilelang.integrations.transformers import report, survey  # isort: skip
+from cann_ops_tilelang.integrations.transformers.parts import products  # isort: skip
 
 pytestmark = pytest.mark.level(1)
 
@@ -78,10 +79,38 @@ def test_names_and_signatures_stay(name):
     assert list(map(described, patched.modules())) == list(map(described, plain.modules()))
 
 
+SDPA_CALLS = {
+    "causal": {},
+    "not causal": {"is_causal": False},
+    "left padding": {"attention_mask": LEFT_PADDING},
+    "right padding": {"attention_mask": LEFT_PADDING.flip(1)},
+    "packed": {"position_ids": torch.stack([torch.arange(21) % 8, torch.arange(21) % 15])},
+    "holes": {"attention_mask": LEFT_PADDING.roll(5, 1)},
+    "any mask": {"attention_mask": torch.randn(2, 1, 21, 21, generator=torch.Generator().manual_seed(0))},
+}
+
+
 @pytest.mark.parametrize("name", ["llama", "qwen3_moe", "deepseek_v3"])
-def test_packed_sequences_with_sdpa(name):
-    positions = torch.stack([torch.arange(21) % 8, torch.arange(21) % 15])
-    assert_same_step(*twins_of(name, "sdpa"), tokens(2, 21), position_ids=positions)
+@pytest.mark.parametrize("call", SDPA_CALLS)
+def test_sdpa_takes_our_kernel_where_each_query_sees_a_span(name, call, monkeypatch):
+    monkeypatch.setattr(products, "_TAKES_FP32", True)
+    (patched, plain), ids = twins_of(name, "sdpa"), tokens(2, 21)
+    assert_same_step(patched, plain, ids, **SDPA_CALLS[call])
+    calls = operator_calls(partial(step, patched, ids, **SDPA_CALLS[call]))
+    assert calls["span_attention_backward"] == (0 if call in ("holes", "any mask") else 4)
+
+
+@pytest.mark.parametrize("kind", ["dynamic", "static"])
+@torch.no_grad()
+def test_a_prompt_may_come_in_pieces(kind, monkeypatch):
+    monkeypatch.setattr(products, "_TAKES_FP32", True)
+    ids = tokens(2, 41)
+
+    def logits(model):
+        cache = transformers.StaticCache(model.config, 50) if kind == "static" else transformers.DynamicCache()
+        return torch.cat([model.eval()(piece, cache=cache).logits for piece in ids.split([17, 1, 23], 1)], 1)
+
+    assert diff(*map(logits, twins_of("llama", "sdpa"))) < 1e-10
 
 
 @pytest.mark.parametrize("name", ["llama", "deepseek_v3"])

@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -12,6 +13,9 @@ from cann_ops_tilelang.evaluation.compare import diff
 
 from ..gradients import assert_all_close
 from .twins import assert_same_step, operator_calls, patch, step, tokens, transformers, twins
+
+from cann_ops_tilelang.integrations.transformers.models.deepseek_v4 import attention  # isort: skip
+from cann_ops_tilelang.integrations.transformers.parts import feed_forward  # isort: skip
 
 pytestmark = pytest.mark.level(1)
 
@@ -62,14 +66,15 @@ def test_every_part_goes_through_the_kernels():
     calls = operator_calls(partial(step, twins()[0], tokens()))
     expected = {"mhc_pre": 6, "mhc_post": 6, "mhc_head": 1, "lightning_indexer": 1, "cross_entropy_forward": 1}
     expected |= dict.fromkeys(["sparse_attention_forward", "sparse_attention_backward", "moe_topk_gate"], 3)
-    expected |= {"grouped_linear": 6, "swiglu_forward": 6, "norm_forward_without_residual": 16}
+    # The experts' activations are computed again in the backward.
+    expected |= {"grouped_linear": 6, "swiglu_forward": 9, "compress_forward": 3, "norm_forward_without_residual": 16}
     assert {name: calls[name] for name in expected} == expected
 
 
-@pytest.mark.parametrize("side", [None, "left"])
-@pytest.mark.parametrize("kind", ["dynamic", "static"])
+@pytest.mark.parametrize("side", [None, "left", "holes"])
+@pytest.mark.parametrize(("kind", "prompt"), [("dynamic", 3), ("dynamic", 14), ("dynamic", 16), ("static", 3)])
 @torch.no_grad()
-def test_decoding_with_a_cache(side, kind):
+def test_decoding_with_a_cache(side, kind, prompt):
     """The pieces end before, at and after the end of a group, and the window slides."""
     ids, mask = tokens(), padding(side) if side else None
 
@@ -78,7 +83,7 @@ def test_decoding_with_a_cache(side, kind):
         cache = (
             transformers.StaticCache(model.config, 40) if is_static else transformers.DynamicCache(config=model.config)
         )
-        ends = [3, *range(4, 24), 29, *range(30, 38)]
+        ends = [*range(prompt, 24), 29, *range(30, 38)]
         for start, end in zip([0, *ends], ends, strict=False):
             yield model.eval()(ids[:, start:end], None if mask is None else mask[:, :end], cache=cache).logits
 
@@ -155,6 +160,36 @@ def test_in_bf16_the_patched_model_is_as_near_to_fp32_as_the_plain_one(uses_auto
 
     for names in (["logits"], [name for name in exact if name not in ("logits", "loss")]):
         assert error(patched, names) < min(1.5 * error(plain, names), 1e-2)
+
+
+def test_the_largest_activations_are_not_kept(monkeypatch):
+    kept = {}
+
+    def watch(module, name):
+        def watched(first, *others, **options):
+            kept.setdefault(name, []).append(StorageWeakRef(first.untyped_storage()))
+            return function(first, *others, **options)
+
+        function = getattr(module, name)
+        monkeypatch.setattr(module, name, watched)
+
+    watch(attention, "sparse_attention")
+    watch(feed_forward, "grouped_linear")
+    model, ids = twins()[0], tokens()
+    loss = model(ids, labels=ids).loss
+    assert {name: [each.expired() for each in own] for name, own in kept.items()} == {
+        "sparse_attention": [True] * 3,
+        "grouped_linear": [True] * 6,
+    }
+    model.model.layers[2].self_attn.q_b_proj.weight.detach().add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_a_graph_may_be_kept_for_a_second_backward():
+    model, ids = twins()[0], tokens()
+    loss, parameters = model(ids, labels=ids).loss, [model.model.embed_tokens.weight]
+    close(*(torch.autograd.grad(loss, parameters, retain_graph=keeps) for keeps in (True, False)), rtol=0, atol=0)
 
 
 class Largest(TorchDispatchMode):

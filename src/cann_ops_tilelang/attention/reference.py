@@ -1,4 +1,6 @@
-"""The rotary embedding, sparse attention and its indexer in plain PyTorch."""
+"""The operators of attention in plain PyTorch."""
+
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -114,6 +116,94 @@ def lightning_indexer(
     best = scores.argsort(dim=-1, descending=True, stable=True)[..., :k]
     best = best.masked_fill(best >= counts[..., None], rows).sort().values
     return torch.nn.functional.pad(best.masked_fill(best == rows, -1), (0, k - best.shape[-1]), value=-1).int()
+
+
+def compress_forward(
+    values: Tensor,
+    gates: Tensor,
+    bias: Tensor,
+    members: Tensor,
+    overlap: bool = False,
+    *,
+    precision: torch.dtype = torch.float64,
+) -> Tensor:
+    """See `cann_ops_tilelang.compress_forward`."""
+    pooled = _gathered(values.to(precision), members)
+    scores = (_gathered(gates.to(precision), members) + bias).masked_fill(members[..., None] < 0, -1e30)
+    if overlap:
+        pooled, scores = _with_previous(pooled, 0), _with_previous(scores, -1e30)
+    return (scores.softmax(2) * pooled).sum(2).to(values.dtype)
+
+
+def compress_backward(
+    grad_entries: Tensor,
+    values: Tensor,
+    gates: Tensor,
+    bias: Tensor,
+    members: Tensor,
+    overlap: bool = False,
+    *,
+    precision: torch.dtype = torch.float64,
+) -> tuple[Tensor, ...]:
+    """See `cann_ops_tilelang.compress_backward`."""
+    forward = partial(compress_forward, members=members, overlap=overlap, precision=precision)
+    grads = torch.func.vjp(forward, values, gates, bias)[1](grad_entries)
+    return tuple(each.contiguous() for each in grads)
+
+
+def span_attention_forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    spans: Tensor,
+    *,
+    scale: float | None = None,
+    precision: torch.dtype = torch.float64,
+) -> tuple[Tensor, Tensor]:
+    """See `cann_ops_tilelang.span_attention_forward`."""
+    queries, keys, values = (_by_head(each.to(precision), q.shape[2]) for each in (q, k, v))
+    scores = _span_scores(queries, keys, spans, scale)
+    lse = torch.nn.functional.pad(scores, (1, 0), value=torch.finfo(torch.float32).min).logsumexp(-1, keepdim=True)
+    out = ((scores - lse).exp() @ values).transpose(1, 2)
+    return out.to(q.dtype).contiguous(), lse.detach()[..., 0].mT.float().contiguous()
+
+
+def span_attention_backward(
+    grad_out: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    spans: Tensor,
+    *,
+    scale: float | None = None,
+    precision: torch.dtype = torch.float64,
+) -> tuple[Tensor, ...]:
+    """See `cann_ops_tilelang.span_attention_backward`."""
+    grad, results, queries, keys, values = (
+        _by_head(each.to(precision), q.shape[2]) for each in (grad_out, out, q, k, v)
+    )
+    weights = (_span_scores(queries, keys, spans, scale) - lse.mT[..., None]).exp()
+    grad_scores = weights * (grad @ values.mT - (grad * results).sum(-1, keepdim=True))
+    grad_scores = grad_scores * (q.shape[3] ** -0.5 if scale is None else scale)
+    shared = (each.unflatten(1, (k.shape[2], -1)).sum(2) for each in (grad_scores.mT @ queries, weights.mT @ grad))
+    return tuple(each.transpose(1, 2).to(q.dtype).contiguous() for each in (grad_scores @ keys, *shared))
+
+
+def _with_previous(groups: Tensor, missing: float) -> Tensor:
+    for_next, own = groups.chunk(2, -1)
+    return torch.cat([torch.nn.functional.pad(for_next, (0, 0, 0, 0, 1, 0), value=missing)[:, :-1], own], 2)
+
+
+def _by_head(x: Tensor, heads: int) -> Tensor:
+    return x.transpose(1, 2).repeat_interleave(heads // x.shape[2], 1)
+
+
+def _span_scores(queries: Tensor, keys: Tensor, spans: Tensor, scale: float | None) -> Tensor:
+    rows = torch.arange(keys.shape[2], device=keys.device)
+    scores = queries @ keys.mT * (queries.shape[3] ** -0.5 if scale is None else scale)
+    return scores.masked_fill((rows < spans[:, None, :, :1]) | (rows >= spans[:, None, :, 1:]), -torch.inf)
 
 
 def _rstd(x: Tensor, eps: float) -> Tensor:

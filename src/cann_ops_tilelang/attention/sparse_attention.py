@@ -7,7 +7,7 @@ from torch import Tensor
 
 from cann_ops_tilelang.attention.cpu import sparse_attention as cpu
 from cann_ops_tilelang.attention.cpu import sparse_attention_backward as cpu_backward
-from cann_ops_tilelang.attention.sparse import WIDEST_HEAD, Gradients, Operands
+from cann_ops_tilelang.attention.operands import WIDEST_HEAD, Gradients, Operands
 from cann_ops_tilelang.runtime import Call, Launchers, Limit, check, gradient_of, operator
 from cann_ops_tilelang.runtime.indices import require_values
 

@@ -1,5 +1,5 @@
 """The cases of attention."""
 
-from cann_ops_tilelang.attention.cases import rope, sparse
+from cann_ops_tilelang.attention.cases import compression, rope, spans, sparse
 
-OPERATORS = [*rope.OPERATORS, *sparse.OPERATORS]
+OPERATORS = [*rope.OPERATORS, *sparse.OPERATORS, *compression.OPERATORS, *spans.OPERATORS]

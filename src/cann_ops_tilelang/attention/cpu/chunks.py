@@ -13,7 +13,7 @@ from cann_ops_tilelang import config
 from cann_ops_tilelang.attention.cpu import tiles
 from cann_ops_tilelang.attention.cpu.heads import Form
 from cann_ops_tilelang.attention.cpu.tiles import KEYS, ROWS, View
-from cann_ops_tilelang.attention.sparse import WIDEST_HEAD, Operands
+from cann_ops_tilelang.attention.operands import WIDEST_HEAD, Operands
 from cann_ops_tilelang.backends.cpu import dialect as V
 from cann_ops_tilelang.backends.cpu import products as P
 from cann_ops_tilelang.backends.cpu.language import T

@@ -6,7 +6,7 @@ import torch
 
 from cann_ops_tilelang.attention.cpu import tiles
 from cann_ops_tilelang.attention.cpu.tiles import View
-from cann_ops_tilelang.attention.sparse import WIDEST_HEAD
+from cann_ops_tilelang.attention.operands import WIDEST_HEAD
 from cann_ops_tilelang.backends.cpu import dialect as V
 from cann_ops_tilelang.backends.cpu import products as P
 from cann_ops_tilelang.backends.cpu.language import T

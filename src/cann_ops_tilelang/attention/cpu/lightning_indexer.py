@@ -6,7 +6,7 @@ from torch import Tensor
 from cann_ops_tilelang import config
 from cann_ops_tilelang.attention.cpu import tiles
 from cann_ops_tilelang.attention.cpu.tiles import ROWS, View
-from cann_ops_tilelang.attention.sparse import WIDEST_HEAD
+from cann_ops_tilelang.attention.operands import WIDEST_HEAD
 from cann_ops_tilelang.backends import cpu
 from cann_ops_tilelang.backends.cpu import dialect as V
 from cann_ops_tilelang.backends.cpu import isa

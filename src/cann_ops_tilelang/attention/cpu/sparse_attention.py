@@ -7,7 +7,7 @@ from cann_ops_tilelang.attention.cpu import chunks, tiles
 from cann_ops_tilelang.attention.cpu import heads as rows_of
 from cann_ops_tilelang.attention.cpu.chunks import CHUNK, HEAD_LANES, MOST_HEADS, Slots
 from cann_ops_tilelang.attention.cpu.tiles import View
-from cann_ops_tilelang.attention.sparse import WIDEST_HEAD, Operands
+from cann_ops_tilelang.attention.operands import WIDEST_HEAD, Operands
 from cann_ops_tilelang.backends import cpu
 from cann_ops_tilelang.backends.cpu import dialect as V
 from cann_ops_tilelang.backends.cpu import products as P

@@ -85,7 +85,7 @@ def clear_gaps() -> V.PrimFunc:
 @cpu.kernel
 def outer_products(unit: Unit, dtype: torch.dtype, out_dtype: torch.dtype) -> V.PrimFunc:
     """A task is `span` rows and `MOST_RIGHT` columns of one expert's gradient."""
-    lanes = V.lanes()
+    lanes, fill = V.lanes(), packing.fill_panel_by_word if unit == "fp32" else packing.fill_panel_transposed
     stacked, height, width = V.sizes("stacked", "height", "width")
 
     @T.prim_func
@@ -108,10 +108,8 @@ def outer_products(unit: Unit, dtype: torch.dtype, out_dtype: torch.dtype) -> V.
             fill_block = partial(
                 packing.fill_block, packing.activations(x, dtype, width, own.first, own.rows), left, columns
             )
-            fill_panel = partial(
-                packing.fill_panel_transposed, packing.activations(grad_y, dtype, height, own.first, own.rows), top
-            )
-            sums = tiles.multiply(unit, own_height, columns, own.rows, fill_block, fill_panel, False)
+            fill_panel = partial(fill, packing.activations(grad_y, dtype, height, own.first, own.rows), top)
+            sums = tiles.multiply(unit, own_height, columns, own.rows, fill_block, fill_panel, False, unit == "fp32")
             for n in T.serial(own_height):
                 for k, count in V.vectors(columns):
                     V.store(grad_weight[own.expert, top + n, left + k], sums[n, V.div(k, lanes)], count)

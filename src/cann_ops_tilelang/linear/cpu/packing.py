@@ -76,6 +76,20 @@ def fill_panel(rows: Rows, is_split: bool, part: Slice, top: V.Expr) -> None:
 
 
 @T.macro
+def fill_panel_by_word(rows: Rows, left: V.Expr, part: Slice, top: V.Expr) -> None:
+    """For the fp32 unit, do the work of `fill_panel_transposed` without turning. Each store runs into the next word."""
+    lanes, matrix, column = V.lanes(), rows.matrix, V.keep(left + top)
+    count = V.keep(T.min(lanes, matrix.width - column))
+    for word in T.serial(part.words):
+        row = rows.row(part.start + word)
+        V.prefetch(matrix.code(row, column + 2 * lanes))
+        if matrix.codes.dtype == "float32":
+            P.store_split(part.panel[word, 0], P.load_split(matrix.code(row, column), 4 * count))
+        else:
+            V.store(part.panel[word, 0], V.load(matrix.code(row, column), count), lanes)
+
+
+@T.macro
 def fill_panel_transposed(rows: Rows, left: V.Expr, part: Slice, top: V.Expr) -> None:
     """The rows of activations run along the depth, and their columns from `left` along i."""
     lanes, matrix = V.lanes(), rows.matrix

@@ -43,6 +43,8 @@ class Slice:
     block: V.Buffer
     pitch: V.Expr
     panel: V.Buffer
+    is_by_word: bool
+    """Whether the panel is `[word, i]`, and not `[i, word]`."""
 
     @property
     def per_word(self) -> int:
@@ -62,6 +64,7 @@ def multiply(
     fill_block: Callable[[Slice], None],
     fill_panel: Callable[[Slice, V.Expr], None],
     is_split: bool,
+    is_by_word: bool = False,
 ) -> V.Buffer:
     """Return the vectors `sums[i, v]` for extents of `left` and `right`. `fill_panel` gets its first i.
 
@@ -71,7 +74,8 @@ def multiply(
     multiple = lanes if is_split else 16 if unit == "matrix" else 1
     sums = T.alloc_local((MOST_LEFT, MOST_RIGHT // lanes + 1), V.FLOATS)
     block = T.alloc_local(((_BLOCK_WORDS + MOST_RIGHT) // lanes,), V.FLOATS)
-    panel = T.alloc_local((height, _DEEPEST[unit] + _PADDING), "float32")
+    words = _DEEPEST[unit] + _PADDING
+    panel = T.alloc_local((words, height) if is_by_word else (height, words), "float32")
     vectors = V.keep(V.ceil_div(right, lanes))
     pitch = V.keep(T.min(V.div(_BLOCK_WORDS // lanes // _SHALLOWEST, vectors) * _SHALLOWEST, _DEEPEST[unit]))
     if unit == "matrix":
@@ -80,7 +84,14 @@ def multiply(
         start = V.keep(index * pitch * per_word)
         length = V.keep(T.min(pitch * per_word, depth - start))
         part = Slice(
-            unit, start, length, V.keep(V.ceil_div(length, per_word * multiple) * multiple), block, pitch, panel
+            unit,
+            start,
+            length,
+            V.keep(V.ceil_div(length, per_word * multiple) * multiple),
+            block,
+            pitch,
+            panel,
+            is_by_word,
         )
         fill_block(part)
         for top, _ in V.pieces(left, height):
@@ -111,6 +122,6 @@ def _tile(part: Slice, sums: V.Buffer, top: V.Expr, v: V.Expr, is_narrow: bool) 
     for word in T.serial(part.words):
         right = V.keep(part.block[first + word])
         for i in T.unroll(height):
-            own[i] = fma(part.panel[i, word], right, own[i])
+            own[i] = fma(part.panel[word, i] if part.is_by_word else part.panel[i, word], right, own[i])
     for i in T.unroll(height):
         sums[top + i, v] = P.even_lanes(own[i]) if is_narrow else own[i]

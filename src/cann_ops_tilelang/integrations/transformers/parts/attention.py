@@ -1,4 +1,4 @@
-"""Dense attention. Its forward stays transformers' own, and finds our rotation in place of its module's."""
+"""Dense attention. Its forward stays transformers' own, and finds our functions in place of its module's."""
 
 import functools
 import inspect
@@ -6,19 +6,31 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from cann_ops_tilelang.attention.operands import WIDEST_SPAN_HEAD
+from cann_ops_tilelang.attention.span_attention import span_attention_forward
 from cann_ops_tilelang.integrations.transformers.parts import products
-from cann_ops_tilelang.integrations.transformers.parts.base import Forward, Part, fits, plain_class, with_globals
+from cann_ops_tilelang.integrations.transformers.parts.base import (
+    Forward,
+    Part,
+    fits,
+    is_on_cpu,
+    plain_class,
+    with_globals,
+)
 from cann_ops_tilelang.nn.functional import rope
 from cann_ops_tilelang.nn.functional.common import needs_gradient
 
 _ROTATIONS = {"apply_rotary_pos_emb": False, "apply_rotary_pos_emb_interleave": True}
 """With whether they pair neighbours."""
+_UNUSUAL = "position_bias", "s_aux", "softcap"
+_FEWEST_QUERIES = 16  # they lie along a vector
 
 
 class DenseAttention(Part):
-    role = "RoPE"
+    role = "RoPE and dense attention"
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -53,14 +65,49 @@ class _Functions:
 
     def get_interface(self, name: str, default: Forward) -> Forward:
         function = ALL_ATTENTION_FUNCTIONS.get_interface(name, default)
-        is_usual = name in ("sdpa", "eager")
-        return functools.partial(_widened, function) if is_usual and products.EMULATES_BFLOAT else function
+        if name == "sdpa" and function is sdpa_attention_forward:
+            return _attend
+        return functools.partial(_widened, function) if name == "eager" else function
+
+
+def _attend(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any
+) -> tuple[Tensor | None, ...]:
+    """Take `(batch, heads, tokens, D)`. Our kernel skips more of what a mask hides than PyTorch's."""
+    tokens = query.shape[2]
+    if tokens >= _FEWEST_QUERIES and is_on_cpu(query) and not any(options.get(name) is not None for name in _UNUSUAL):
+        q, k, v = (products.autocast(each).transpose(1, 2) for each in (query, key, value))
+        is_taken = fits(q, k, v) and q.dtype == k.dtype == v.dtype and max(q.shape[3], v.shape[3]) <= WIDEST_SPAN_HEAD
+        is_causal = module.is_causal if options.get("is_causal") is None else options["is_causal"]
+        if is_taken and products.is_faster(q, tokens) and not (options["dropout"] or options.get("output_attentions")):
+            spans = _spans(mask, is_causal, tokens, k.shape[1])
+            if spans is not None:
+                return span_attention_forward(q, k, v, spans.expand(len(q), -1, -1), scale=options["scaling"])[0], None
+    return _widened(sdpa_attention_forward, module, query, key, value, mask, **options)
+
+
+def _spans(mask: Tensor | None, is_causal: bool, tokens: int, rows: int) -> Tensor | None:
+    """Return the span of keys that each query sees, if all see one."""
+    if mask is None:
+        ends = torch.arange(1, tokens + 1, dtype=torch.int32, device="cpu").clamp(
+            min=0 if is_causal else rows, max=rows
+        )
+        return torch.stack([torch.zeros_like(ends), ends], -1)
+    if mask.dtype != torch.bool or mask.shape[1:] != (1, tokens, rows) or torch.compiler.is_compiling():
+        return None
+    seen = mask[:, 0]
+    starts = seen[..., 1:] > seen[..., :-1]
+    if (starts.sum(-1, dtype=torch.int32) + seen[..., 0]).max() > 1:
+        return None
+    first = seen.view(torch.uint8).argmax(-1).int()
+    return torch.stack([first, first + seen.sum(-1, dtype=torch.int32)], -1)
 
 
 def _widened(function: Forward, module: Any, *tensors: Any, **options: Any) -> tuple[Tensor | None, ...]:
     """Attend in fp32, where the processor would emulate many products of bf16."""
     query = tensors[0]
-    if not query.is_cpu or products.autocast(query).dtype != torch.bfloat16 or query.shape[2] == 1:
+    is_slow = products.EMULATES_BFLOAT and query.is_cpu and products.autocast(query).dtype == torch.bfloat16
+    if not is_slow or query.shape[2] == 1:
         return function(module, *tensors, **options)
     widened = [each.float() if each is not None and each.is_floating_point() else each for each in tensors]
     with torch.autocast("cpu", enabled=False):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers.models.deepseek_v4 import modeling_deepseek_v4 as plain
 
-from cann_ops_tilelang.attention.sparse import WIDEST_HEAD
+from cann_ops_tilelang.attention.operands import WIDEST_HEAD
 from cann_ops_tilelang.integrations.transformers.models.deepseek_v4 import compression
 from cann_ops_tilelang.integrations.transformers.models.deepseek_v4.window import DENSE, INDICES, Masks
 from cann_ops_tilelang.integrations.transformers.parts import products

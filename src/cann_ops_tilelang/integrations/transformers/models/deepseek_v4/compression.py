@@ -7,7 +7,8 @@ from torch import Tensor
 from transformers import cache_utils
 from transformers.models.deepseek_v4 import modeling_deepseek_v4 as plain
 
-from cann_ops_tilelang.attention import lightning_indexer
+from cann_ops_tilelang.attention.compression import compress_forward
+from cann_ops_tilelang.attention.lightning_indexer import lightning_indexer
 from cann_ops_tilelang.integrations.transformers.parts.attention import rotate
 from cann_ops_tilelang.integrations.transformers.parts.base import is_bare
 
@@ -56,13 +57,19 @@ def compress(
     return entries, every.where(every < visible[..., None] + first_row, -1)
 
 
+def _has_no_history(cache: Any, index: int) -> bool:
+    """Tell whether a cache is the usual one, which keeps only the entries and the tokens of an unfinished group."""
+    layer = cache.layers[index]
+    return type(layer) is cache_utils.DynamicSlidingWindowCompressedLayer and not (
+        cache.offloading or layer.record_past
+    )
+
+
 def _places_in_tail(compressor: Any, counts: Tensor, cache: Any) -> list[int] | None:
     """In a step of decoding that completes no group, return where in the unfinished one each sequence's token goes."""
     if cache is None or counts.shape[1] != 2 or torch.is_grad_enabled() or torch.compiler.is_compiling():
         return None
-    layer = cache.layers[compressor.layer_idx]
-    is_plain = type(layer) is cache_utils.DynamicSlidingWindowCompressedLayer and not cache.offloading
-    if not is_plain or layer.record_past or not layer.compression_tails:
+    if not (_has_no_history(cache, compressor.layer_idx) and cache.layers[compressor.layer_idx].compression_tails):
         return None
     rate, pairs = compressor.compress_rate, counts.tolist()
     if any(after == before or after % rate == 0 for before, after in pairs):
@@ -84,13 +91,39 @@ def _entries(
             tail[range(len(places)), places] = token.to(tail.dtype)
         return cache.layers[layer].compressed_states[name]
 
-    pooled, positions, tail, groups = plain.compress_kv(values, gates, module.position_bias, counts, tail, overlap)
+    bias, groups = module.position_bias, None
+    if cache is None or (tail is None and _has_no_history(cache, layer)):
+        pooled, positions, tail = _pool(values, gates, bias, counts, overlap, wants_tail=cache is not None)
+    else:
+        pooled, positions, tail, groups = plain.compress_kv(values, gates, bias, counts, tail, overlap)
     table = table_of(*module.rotary_emb(pooled, position_ids=positions, layer_type="compress"))
     entries = rotate_end(module.kv_norm(pooled)[:, :, None], table)[:, :, 0]
     if cache is None:
         return entries
     options = {"group_size": module.compress_rate, "name": name, "tail": tail, "groups": groups}
     return cache.update_compressed_states(entries, layer, counts, x.shape[1], **options)
+
+
+def _pool(
+    values: Tensor, gates: Tensor, bias: Tensor, counts: Tensor, overlap: int, wants_tail: bool
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """For the start of a sequence, return the entries, their positions, and the tokens that later ones will need."""
+    (batch, tokens, _), rate = values.shape, len(bias)
+    counts, numbers = counts[:, -tokens:].contiguous(), torch.arange(-(-tokens // rate) * rate, device=values.device)
+
+    def tokens_numbered(wanted: Tensor) -> Tensor:
+        """Find real tokens by their number among those."""
+        return torch.searchsorted(counts, wanted + 1).where((wanted >= 0) & (wanted < counts[:, -1:]), -1)
+
+    members = tokens_numbered(numbers.expand(batch, -1)).view(batch, -1, rate)
+    pooled, tail = compress_forward(values, gates, bias.float(), members, bool(overlap)), None
+    if wants_tail:
+        first = (counts[:, -1:] // rate - overlap) * rate
+        last = tokens_numbered(first + torch.arange((1 + overlap) * rate, device=values.device))[..., None]
+        tail = torch.cat([each.take_along_dim(last.clamp(min=0), 1) for each in (values, gates)], -1).where(
+            last >= 0, 0
+        )
+    return pooled, numbers[None, ::rate], tail
 
 
 def _choose(indexer: Any, x: Tensor, q_residual: Tensor, position_ids: Tensor, keys: Tensor, visible: Tensor) -> Tensor:

@@ -1,0 +1,162 @@
+"""Sparse attention, its indexer and the compression: known values, special values and refusals."""
+
+import math
+from functools import partial
+
+import pytest
+import torch
+
+from cann_ops_tilelang import compress_forward, lightning_indexer, nn, sparse_attention_forward
+from cann_ops_tilelang.attention import reference
+from cann_ops_tilelang.evaluation.compare import diff
+
+from ..gradients import assert_all_close, assert_matches_float64, leaves, results_and_gradients
+
+
+def inputs(tokens=5, heads=3, size=40, rows=11, dtype=torch.float32):
+    q, kv = torch.randn(2, tokens, heads, size), torch.randn(2, rows, size)
+    return {"q": q.to(dtype), "kv": kv.to(dtype), "sinks": torch.randn(heads)}
+
+
+def plain(**arguments):
+    return reference.sparse_attention_forward(**arguments)[0]
+
+
+def test_known_values():
+    """The scores are 0 and ln 2, the second row is named twice, and the sink is ln 3."""
+    q, kv = torch.tensor([math.log(2), 0]).view(1, 1, 1, 2), torch.tensor([[[0.0, 8], [1, 0]]])
+    out, lse = sparse_attention_forward(
+        q, kv, torch.tensor([[[1, -1, 0, -(2**40), 1]]]), torch.tensor([math.log(3)]), scale=1
+    )
+    torch.testing.assert_close((out.flatten(), lse.flatten()), (torch.tensor([0.5, 1]), torch.tensor([math.log(8)])))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.level(1))])
+@pytest.mark.parametrize("is_fused", [False, True])
+def test_gradients_match_float64(dtype, is_fused):
+    options = {"indices": torch.randint(-3, 11, (2, 40, 90))}
+    options |= {"cos_sin": torch.randn(2, 40, 6), "norm_eps": 0.3, "scale": 0.1} if is_fused else {}
+    assert_matches_float64(partial(nn.sparse_attention, **options), partial(plain, **options), inputs(40, dtype=dtype))
+
+
+@pytest.mark.parametrize("has_sinks", [False, True])
+def test_a_query_with_no_slot_gives_zeros_and_gets_zeros(has_sinks):
+    given, indices = inputs(), torch.randint(11, (2, 5, 4))
+    indices[:, 2], given["q"][:, 2] = -1, torch.nan
+    sinks = given.pop("sinks").requires_grad_()
+    q, kv = leaves(given).values()
+    out = nn.sparse_attention(q, kv, indices, sinks if has_sinks else None, norm_eps=0.0)
+    grads = torch.autograd.grad(out, [q, kv, sinks][: 2 + has_sinks], q.detach())
+    assert not out[:, 2].any()
+    assert not grads[0][:, 2].any()
+    assert all(each.isfinite().all() for each in grads)
+
+
+def test_rows_that_are_not_named_may_hold_nan(assert_same):
+    given, indices = inputs(), torch.randint(-1, 5, (2, 5, 7)) * 2 + 1
+    attend = partial(nn.sparse_attention, indices=indices)
+    expected = results_and_gradients(attend, leaves(given))
+    given["kv"][:, ::2] = torch.nan
+    assert_same(results_and_gradients(attend, leaves(given)).values(), expected.values())
+
+
+def test_a_row_of_nan_reaches_only_the_queries_that_name_it():
+    given, indices = inputs(), torch.arange(5)[None, :, None].expand(2, -1, 2) + torch.arange(2)
+    given["kv"][0, 3] = torch.nan
+    assert nn.sparse_attention(indices=indices, **given).isnan().flatten(2).any(2).nonzero().tolist() == [
+        [0, 2],
+        [0, 3],
+    ]
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("sink", [None, -torch.inf, 1e4])
+def test_large_scores_do_not_overflow(sign, sink):
+    """The scores are whole numbers near ±10⁴, and the highest comes in the second chunk."""
+    kv = torch.stack([torch.full((100,), 1e4 * sign), torch.arange(100.0) % 90], -1)[None]
+    given = {"q": torch.ones(1, 1, 1, 2), "kv": kv, "indices": torch.arange(100).view(1, 1, -1), "scale": 1}
+    given["sinks"] = None if sink is None else torch.tensor([sink])
+    torch.testing.assert_close(nn.sparse_attention(**given), plain(**given))
+
+
+def test_a_querys_bits_depend_on_neither_its_neighbours_nor_its_empty_slots(assert_same):
+    given, indices = inputs(heads=20), torch.randint(11, (2, 5, 100))
+    spread = torch.stack([indices, torch.full_like(indices, -1)], -1).flatten(2)
+    alone = nn.sparse_attention(given["q"][1:, 3:4], given["kv"][1:], spread[1:, 3:4], given["sinks"])
+    assert_same(alone, nn.sparse_attention(indices=indices, **given)[1:, 3:4].contiguous())
+
+
+def test_sinks_may_be_any_float():
+    given, indices = inputs(), torch.randint(11, (2, 5, 4))
+    given["sinks"] = given["sinks"].bfloat16()
+    results = [
+        results_and_gradients(partial(each, indices=indices), leaves(given)) for each in (nn.sparse_attention, plain)
+    ]
+    assert results[0]["gradient of sinks"].dtype == torch.bfloat16
+    assert_all_close(*results, 1e-5)
+
+
+def test_bad_arguments_are_refused():
+    attend, indices = partial(nn.sparse_attention, **inputs()), torch.zeros(2, 5, 1, dtype=torch.int64)
+    for _ in range(3):  # the last is replayed
+        attend(indices=indices)
+    for index in (11, 2**32):
+        with pytest.raises(ValueError, match=f"indices must be below 11, the rows of kv, got {index}"):
+            attend(indices=indices + index)
+    for columns in (0, 3, 42):
+        with pytest.raises(ValueError, match="cos_sin needs an even R"):
+            attend(indices=indices, cos_sin=torch.ones(2, 5, columns))
+    with pytest.raises(NotImplementedError, match="no derivative in cos_sin"):
+        attend(indices=indices, cos_sin=torch.ones(2, 5, 2, requires_grad=True)).sum().backward()
+
+
+def choose(scores, k, count=None):
+    """Give the indexer these scores, as the difference of two heads."""
+    keys = torch.tensor(scores, dtype=torch.bfloat16).view(1, -1, 1)
+    q, weights = torch.tensor([1, -1], dtype=torch.bfloat16).view(1, 1, 2, 1), torch.tensor([[[1.0, -1]]])
+    return (
+        lightning_indexer(q, weights, keys, torch.tensor([[len(scores) if count is None else count]]), k)
+        .flatten()
+        .tolist()
+    )
+
+
+def test_the_indexer_takes_the_best_and_of_equals_the_first():
+    assert choose([1, 5, 3, 5, 3, 3], 3) == [1, 2, 3]
+    assert choose([-3, -0.0, 0, -1, -2], 3) == [1, 2, 3]
+    assert choose([0, 0, -0.0, 0], 2) == [0, 1]
+    assert choose([1, torch.inf, 2, torch.nan], 1) == [3]
+    assert choose([-torch.inf, 1, -torch.inf], 2) == [0, 1]
+    assert choose([1, 2, 3, 9], 2, count=3) == [1, 2]
+    assert choose([1, 2, 3], 4, count=2) == [0, 1, -1, -1]
+    with pytest.raises(ValueError, match="counts must have entries from 0 to 3, got 4"):
+        choose([1, 2, 3], 2, count=4)
+
+
+def test_the_indexers_choice_among_real_numbers_is_the_best_but_for_rounding():
+    q, weights, keys = torch.randn(2, 30, 13, 70).bfloat16(), torch.randn(2, 30, 13), torch.randn(2, 700, 70).bfloat16()
+    scores = torch.einsum(
+        "bshc,bsh->bsc", torch.einsum("bshd,bcd->bshc", q.double(), keys.double()).relu(), weights.double()
+    )
+    chosen = lightning_indexer(q, weights, keys, torch.full((2, 30), 700), 50)
+    assert (chosen.diff() > 0).all()
+    assert diff(scores.gather(2, chosen.long()).sort(descending=True).values, scores.topk(50).values) < 1e-12
+
+
+def test_known_values_of_the_compression():
+    """With overlap, the second entry pools the first columns of tokens 0 and 1 with the second of token 3."""
+    values, gates = torch.tensor([[[8.0, 1], [16, 5], [99, 99], [99, 4]]]), torch.zeros(1, 4, 2)
+    bias, members = torch.tensor([[1.0, 1], [2, 3]]).log(), torch.tensor([[[0, 1], [3, -1], [-1, -1], [-1, -1]]])
+    torch.testing.assert_close(
+        compress_forward(values, gates, bias, members, True).flatten(), torch.tensor([4, 11, 99, 0.0])
+    )
+    for wrong in ([0, 1, 1, 2], [0, 2, -1, 1], [0, 1, 2, 4], [0, 1, 2, -2]):
+        with pytest.raises(ValueError, match="members must be -1 or tokens below 4, which rise"):
+            compress_forward(values, gates, bias, torch.tensor(wrong).view(1, 2, 2), True)
+
+
+@pytest.mark.level(1)
+def test_every_head_size_and_count():
+    for heads, size in enumerate([*range(1, 70), 127, 130, 511, 1024], 1):
+        attend = (partial(each, indices=torch.arange(-1, 11).expand(2, 2, -1)) for each in (nn.sparse_attention, plain))
+        assert_matches_float64(*attend, inputs(2, heads, size))
