@@ -34,8 +34,9 @@ def test_the_generated_parts_are_current(name, function):
 def test_the_table_claims_no_kernel_that_is_not_declared(monkeypatch):
     name = "engram_hash"
     monkeypatch.setitem(cases.OPERATORS, name, dataclasses.replace(cases.OPERATORS[name], backends=["cpu", "cuda"]))
-    (row,) = (line for line in script("generate_docs.py")["family_table"]().splitlines() if "of them" in line)
-    assert row.startswith("| [Engram]")
+    (row,) = (
+        line for line in script("generate_docs.py")["family_table"]().splitlines() if line.startswith("| [Engram]")
+    )
     others = sum(operator.family == "engram" for operator in cases.operators()) - 1
     assert f"| ran on hardware | {others} of them, simulator only |" in row
 

@@ -111,8 +111,7 @@ def test_a_model_equals_its_dequantized_copy_however_it_is_loaded(kind, scheme, 
     assert (model.lm_head.weight is model.get_input_embeddings().weight) == (kind == "llama")
     assert_saves_what_it_read(model, folder, tmp_path / "again")
     assert_saves_what_it_read(load(saved(kind), scheme=scheme), folder, tmp_path / "converted")
-    if scheme == "deepseek-v4":
-        assert_same_logits(patch(copy.deepcopy(model)), expected)
+    assert_same_logits(patch(copy.deepcopy(model)), expected)
     torch.testing.assert_close(model.dequantize().state_dict(), expected.state_dict())
     assert not hasattr(model.config, "quantization_config")
 

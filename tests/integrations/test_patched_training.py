@@ -22,25 +22,35 @@ def counting(batch, length, generator):
     return (start + (stride + 1) * torch.arange(length)) % 97 + 2
 
 
+def training(model):
+    """Yield each of 200 batches with its loss, before the weights change."""
+    optimizer, generator = torch.optim.AdamW(model.train().parameters(), 2e-3), torch.Generator().manual_seed(0)
+    for _ in range(200):
+        ids = counting(4, 32, generator)
+        loss = model(ids, labels=ids, use_cache=False).loss
+        loss.backward()
+        yield ids, loss.item()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
 @pytest.mark.level(2)
 def test_200_steps_follow_the_plain_models_loss():
-    """The runs part once rounding flips one choice of an expert, so later they are compared by their means."""
-    curves = []
-    for model in twins(initializer_range=0.02):
-        optimizer, generator = torch.optim.AdamW(model.train().parameters(), 2e-3), torch.Generator().manual_seed(0)
-        curves.append(losses := [])
-        for _ in range(200):
-            ids = counting(4, 32, generator)
-            loss = model(ids, labels=ids, use_cache=False).loss
-            loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            losses.append(loss.item())
-    patched, plain = torch.tensor(curves)
-    print(patched.view(10, 20).mean(1), plain.view(10, 20).mean(1), (patched - plain).abs().view(10, 20).amax(1))
+    """Every expert and every entry is chosen. Otherwise two plain runs part too, once rounding flips a choice."""
+    models = twins(initializer_range=0.02, num_experts_per_tok=4, index_topk=8, swiglu_limit=10.0)
+    patched, plain = torch.tensor([[loss for _, loss in training(model)] for model in models])
     assert plain[-20:].mean() < plain[0] / 3
-    torch.testing.assert_close(patched[:10], plain[:10], rtol=1e-4, atol=0)
-    torch.testing.assert_close(patched.view(10, 20).mean(1), plain.view(10, 20).mean(1), rtol=0.03, atol=0)
+    torch.testing.assert_close(patched, plain, rtol=0.01, atol=0)
+
+
+@pytest.mark.level(2)
+def test_at_each_of_200_steps_with_choices_the_plain_model_has_the_same_loss():
+    (patched, plain), errors = twins(initializer_range=0.02), []
+    for ids, loss in training(patched):
+        plain.load_state_dict(patched.state_dict())
+        with torch.no_grad():
+            errors.append(abs(plain(ids, labels=ids, use_cache=False).loss.item() / loss - 1))
+    assert max(errors) < 1e-4
 
 
 @pytest.mark.parametrize("keep_logits", [True, False])

@@ -38,6 +38,18 @@ def test_memory_is_reused_only_when_the_last_view_is_gone():
     assert allocate(3.9).data_ptr() == address
 
 
+def test_idle_mappings_make_way_before_the_pool_passes_its_peak():
+    config.set_cpu_pool_limit(64 * MIB)
+    allocate(8)
+    allocate(2)
+    assert memory.pooled_bytes() == 10 * MIB  # within a quarter of the limit, all stay
+    held = [allocate(32), allocate(16)]
+    assert memory.pooled_bytes() == 2 * MIB
+    del held[1]
+    held.append(allocate(12))
+    assert memory.pooled_bytes() == 0
+
+
 def test_a_small_result_does_not_take_a_large_mapping():
     allocate(32)
     small = allocate(2)
