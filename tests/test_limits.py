@@ -57,7 +57,9 @@ def test_the_last_call_within_a_limit_is_right(case, device, seed):
 
 
 def swept(operator):
-    """Yield the first call of a warm-up with several tokens, for each width and for each stream count."""
+    """Return for each width and stream count the declared call, or else the first of a warm-up with several tokens."""
+    if operator.at_width:
+        return [Case(operator, within_limits(**operator.at_width(width))) for width in WIDTHS]
     casts = list(map(parse_cast, DEFAULT_CASTS))
     sizes = [*((width, 4) for width in WIDTHS), *((264, streams) for streams in STREAMS)]
     found = {}

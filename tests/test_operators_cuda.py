@@ -1,7 +1,6 @@
 """What every operator must do on CUDA, beyond matching its reference."""
 
 import dataclasses
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,6 +14,8 @@ from cann_ops_tilelang.evaluation import benchmark, cases, checking, compare, pe
 from cann_ops_tilelang.evaluation.case import Case, map_tensors, tensors
 from cann_ops_tilelang.testing.params import for_case, for_operator
 
+from .backends.cuda.tile_kernels_simulation import H100
+
 OPERATORS = [operator for operator in cases.operators() if "cuda" in operator.backends]
 BENCHMARKS = [case for case in benchmark.select(OPERATORS, quick=False) if case.variant.portable]
 STREAMING = list(filter(benchmark.is_headline, BENCHMARKS))
@@ -23,12 +24,10 @@ each_operator = pytest.mark.parametrize(
 )
 
 
-# For each column, at four tokens: three more reads of the weights. The norm's backward has two blocks, so it reads them
-# once more, and writes two partial sums in fp32 in place of a gradient in bf16.
+# For each column, at four tokens: three more reads of the weights. The norm's backward writes a partial sum in
+# fp32 in place of a gradient in bf16.
 NORMS = "norm_forward", "norm_forward_and_per_token_cast", "norm_fn", "layer_norm_fn"
-WEIGHT_BYTES = {"engram_gate_fwd": 3 * 16, **dict.fromkeys(NORMS, 3 * 2), "norm_backward": 2 + 2 * 4 - 2}
-
-H100 = SimpleNamespace(multi_processor_count=132, shared_memory_per_multiprocessor=228 << 10, major=9, minor=0)
+WEIGHT_BYTES = {"engram_gate_fwd": 3 * 16, **dict.fromkeys(NORMS, 3 * 2), "norm_backward": 4 - 2}
 
 
 def fake_on_gpu(_, tensor):

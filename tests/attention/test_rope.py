@@ -61,6 +61,14 @@ def test_one_tensor_may_go_to_a_spaced_buffer_and_the_other_stay(device, assert_
     assert_same(actual, tensors)
 
 
+def test_a_buffers_rows_may_lie_between_those_of_its_input(device, assert_same):
+    both, table, positions = eighths(9, 2, 3, 128).bfloat16(), eighths(9, 128), torch.randperm(9)
+    actual = both.to(device, copy=True)
+    for function, x in ((rotary_embedding, actual), (reference.rotary_embedding, both)):
+        function(positions.to(x.device), x[:, 0], None, x[:, 1], None, 128, table.to(x.device), True)
+    assert_same(actual, both)
+
+
 @pytest.mark.parametrize("neox", [True, False])
 @pytest.mark.level(2, backend="cuda-sim")
 def test_every_width(neox, device):

@@ -5,14 +5,12 @@ import torch
 
 import cann_ops_tilelang as ops
 from cann_ops_tilelang.evaluation import cases, checking
-from cann_ops_tilelang.evaluation.case import Case, everywhere, map_tensors
+from cann_ops_tilelang.evaluation.case import map_tensors
 from cann_ops_tilelang.testing.params import for_backend
 
+from ..calls import arguments_for
+
 on_cuda = pytest.mark.parametrize("device", list(map(for_backend, ["cuda-sim", "cuda"])), indirect=True)
-
-
-def arguments_for(name, **parameters):
-    return Case(cases.OPERATORS[name], everywhere(**parameters)).arguments()
 
 
 @on_cuda

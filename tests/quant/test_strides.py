@@ -83,10 +83,7 @@ def test_square_scales_survive_a_graph_that_copies_its_inputs(assert_same):
     assert_same(torch.compile(cast, backend=copying, fullgraph=True, dynamic=False)(x, sf), data)
 
 
-# A call with lists of tensors is never replayed.
-@pytest.mark.parametrize(
-    "operator", [for_operator(each) for each in QUANT if each.name != "batched_transpose_weight_sf"]
-)
+@pytest.mark.parametrize("operator", list(map(for_operator, QUANT)))
 @pytest.mark.level(1)
 def test_a_call_of_one_token_is_replayed(operator, monkeypatch):
     runs, run = [], replay._Plan.run
@@ -96,4 +93,4 @@ def test_a_call_of_one_token_is_replayed(operator, monkeypatch):
         for _ in range(4):  # the fourth too, should the plans have been cleared on the way
             runs.clear()
             operator.function(**arguments)
-        assert runs == [1], variant
+        assert runs == [1] * operator.is_replayed, variant

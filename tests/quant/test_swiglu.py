@@ -10,24 +10,14 @@ import cann_ops_tilelang as ops
 from cann_ops_tilelang import config, nn
 from cann_ops_tilelang.codec.reference import SCALE_FLAGS
 from cann_ops_tilelang.evaluation import benchmark, cases, checking
-from cann_ops_tilelang.evaluation.case import Case, everywhere, map_tensors
+from cann_ops_tilelang.evaluation.case import Case, everywhere
 from cann_ops_tilelang.quant import reference
 
+from ..calls import arguments_for, needs_further_kernels
 from ..gradients import assert_matches_float64
 
 FORWARD, BACKWARD = "swiglu_forward_and_per_token_cast", "swiglu_backward_and_per_token_cast"
 NAMES = "swiglu_forward", "swiglu_backward", FORWARD, BACKWARD
-
-
-def needs_further_kernels(test):
-    for backend in ("ascend-sim", "cuda-sim"):
-        test = pytest.mark.level(2, backend=backend)(test)
-    return test
-
-
-def arguments_for(name, device="cpu", **parameters):
-    arguments = Case(cases.OPERATORS[name], everywhere(**parameters)).arguments()
-    return map_tensors(lambda _, tensor: tensor.to(device), arguments)
 
 
 def test_known_values():

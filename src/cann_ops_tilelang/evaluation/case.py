@@ -117,6 +117,8 @@ class Operator:
     """The first is the one that a quick run takes."""
     warmup: Callable[[Model], Iterable[Parameters]]
     """Gives calls that between them launch every kernel that a model needs, at any token count."""
+    at_width: Callable[[int], Parameters] | None = None
+    """Gives a small call for the sweep of widths, if the rows are not as wide as the model: heads, or experts."""
     backends: Sequence[str] = tuple(BACKENDS)
     """Those that have a kernel."""
     limits: Sequence[Bound] = ()
@@ -153,6 +155,8 @@ class Operator:
     fuses_cast: bool = False
     """Whether `data` and `sf` are a cast of inexact values, so that a few codes may be the reference's neighbours."""
     streaming: bool = False
+    is_replayed: bool = True
+    """Whether the CPU repeats a call without its Python. It does not if the call takes lists of tensors."""
     block: Callable[[Arguments, str, Tensor, tuple[int, ...]], tuple[int, ...]] | None = None
     """Gives the block of an element, from the arguments and the output's name, tensor and index."""
     scratch: Callable[[Arguments], int] | None = None

@@ -338,6 +338,7 @@ OPERATORS = [
         arguments.recompute,
         formula=partial(reference.mhc_multilayer_recompute, precision=torch.float32),
         writes=["layer_input_list", "residual_list"],
+        is_replayed=False,
         tolerance=1e-8,
         streaming=True,
         checks=[

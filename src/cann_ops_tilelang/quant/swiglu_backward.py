@@ -10,7 +10,7 @@ from cann_ops_tilelang.codec import fusion, layout, recipes
 from cann_ops_tilelang.codec.formats import E4M3
 from cann_ops_tilelang.codec.quantized import Quantized, QuantTensor
 from cann_ops_tilelang.quant import swiglu_rows
-from cann_ops_tilelang.quant.ascend import swiglu as ascend
+from cann_ops_tilelang.quant.ascend import swiglu_backward as ascend
 from cann_ops_tilelang.quant.cpu import swiglu as cpu
 from cann_ops_tilelang.quant.cuda import swiglu as cuda
 from cann_ops_tilelang.runtime import Call, Launchers, check, operator

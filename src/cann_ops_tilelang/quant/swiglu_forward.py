@@ -7,7 +7,7 @@ from cann_ops_tilelang import config
 from cann_ops_tilelang.codec import fusion, layout, recipes
 from cann_ops_tilelang.codec.quantized import QuantTensor
 from cann_ops_tilelang.quant import swiglu_rows
-from cann_ops_tilelang.quant.ascend import swiglu as ascend
+from cann_ops_tilelang.quant.ascend import swiglu_forward as ascend
 from cann_ops_tilelang.quant.cpu import swiglu as cpu
 from cann_ops_tilelang.quant.cuda import swiglu as cuda
 from cann_ops_tilelang.quant.swiglu_backward import gradients

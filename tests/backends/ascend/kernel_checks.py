@@ -19,8 +19,8 @@ import torch
 from cann_ops_tilelang import simulate
 from cann_ops_tilelang.backends import ascend
 from cann_ops_tilelang.evaluation import cases, checking
-from cann_ops_tilelang.evaluation.case import Case, everywhere
 
+from ...calls import arguments_for
 from .tile_kernels_simulation import simulate_tile_kernels
 
 ALL_CORES = 72
@@ -37,11 +37,6 @@ def simulate_on(cores):
     """Simulate Ascend with this many vector cores, and yield the record."""
     with mock.patch.dict(os.environ, OPS_TILELANG_NUM_VECTOR_CORES=str(cores)), simulate("ascend") as record:
         yield record
-
-
-def arguments_for(name, **parameters):
-    """Return seeded arguments of an operator of the case list."""
-    return Case(cases.OPERATORS[name], everywhere(**parameters)).arguments()
 
 
 def run(name, arguments, cores=ALL_CORES):

@@ -93,16 +93,13 @@ def test_a_call_that_could_not_be_watched_is_not_repeated(assert_same):
     assert_same(results[-1], results[0])
 
 
-# The first two take lists of tensors, and the last has a flag that is read back.
-NOT_AT_ONE_TOKEN = {"mhc_multilayer_recompute", "batched_transpose_weight_sf", "per_block_cast_lossless"}
-
-
+# Without its launch, the lossless cast would read back a flag that nothing has set.
 @pytest.mark.parametrize(
-    "operator", [for_operator(each) for each in cases.operators() if each.name not in NOT_AT_ONE_TOKEN]
+    "operator", [for_operator(each) for each in cases.operators() if each.name != "per_block_cast_lossless"]
 )
 def test_a_check_sees_a_fault_that_only_a_repetition_has(operator, monkeypatch):
-    """So each operator is replayed at one token, and `check` takes that path."""
+    """So each operator is replayed at one token where that is declared, and `check` takes that path."""
     run = replay._Plan.run
     monkeypatch.setattr(replay._Plan, "run", lambda plan, *tensors: run(plan._replace(launches=[]), *tensors))
     case = benchmark.with_tokens(Case(operator, operator.benchmarks[0]), 1)
-    assert checking.case_faults(case, torch.device("cpu"))
+    assert bool(checking.case_faults(case, torch.device("cpu"))) == operator.is_replayed

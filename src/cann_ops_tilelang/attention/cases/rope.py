@@ -97,6 +97,7 @@ OPERATORS = [
             everywhere(tokens=2048, heads=128, key_heads=128),
         ],
         warmup=lambda model: grid(tokens=FEW_TOKENS, size=_HEAD_SIZES, neox=(True, False), dtype=model.activations),
+        at_width=lambda width: {"tokens": 3, "size": width, "rotated": width // 6 * 4},
     ),
     _operator(
         apply_rotary,
@@ -121,5 +122,6 @@ OPERATORS = [
         warmup=lambda model: grid(
             tokens=FEW_TOKENS, size=_HEAD_SIZES, neox=(True, False), index=("int64", "none"), dtype=model.activations
         ),
+        at_width=lambda width: {"tokens": 3, "size": width},
     ),
 ]

@@ -60,12 +60,22 @@ class LayoutRecorder:
         for (data, dtype, old), (_, _, new) in zip(_accesses(before), _accesses(after), strict=True):
             if data not in placed:
                 placed.add(data)
-                offset = int(analyzer.simplify(new - old)) * dtype.bits * dtype.lanes // 8
+                offset = (
+                    int(analyzer.simplify(_first(new, analyzer) - _first(old, analyzer)))
+                    * dtype.bits
+                    * dtype.lanes
+                    // 8
+                )
                 size = sizes[data]
                 declared = [bytes_ for other, bytes_ in self._declared.items() if other.name == data.name]
                 versions = max(1, size // max(declared, default=size))
                 self.buffers.append(UbBuffer(data.name, offset, size, size // versions))
         self.buffers.sort(key=lambda buffer: buffer.offset)
+
+
+def _first(index: Any, analyzer: Any) -> Any:
+    """Return a scalar index, or the first lane of a vector's. That may be a ramp only once it is simplified."""
+    return index if index.dtype.lanes == 1 else analyzer.simplify(index).base
 
 
 def _nodes(function: Any, *kinds: str) -> list[Any]:
@@ -89,7 +99,7 @@ def _allocations(function: Any) -> dict[Any, int]:
 
 
 def _accesses(function: Any) -> list[tuple[Any, Any, Any]]:
-    """Return the data pointer, element type and first index of each access to UB, in order."""
+    """Return the data pointer, element type and index of each access to UB, in order."""
     accesses = []
     for node in _nodes(function, "Call", "BufferLoad", "BufferStore"):
         if type(node).__name__ != "Call":
@@ -99,5 +109,5 @@ def _accesses(function: Any) -> list[tuple[Any, Any, Any]]:
         else:
             continue
         if getattr(getattr(data, "type_annotation", None), "storage_scope", None) in _UB_SCOPES:
-            accesses.append((data, dtype, getattr(index, "base", index)))
+            accesses.append((data, dtype, index))
     return accesses

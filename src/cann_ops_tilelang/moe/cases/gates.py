@@ -150,9 +150,13 @@ def _warmup(model: Model) -> list[Parameters]:
     return grid(tokens=FEW_TOKENS if model.activations else ())
 
 
+def _with_experts(width: int) -> Parameters:
+    return {"tokens": 5, "experts": width, "topk": min(width, 6)}
+
+
 _EVERYTHING = "bias+mask+image+map+random+fixed"
 _OPTIONAL = {"bias": ["none"], "scores": ["none"], "unmapped_topk_idx": ["none"]}
-_operator = partial(Operator, dtype="fp32", warmup=_warmup)
+_operator = partial(Operator, dtype="fp32", warmup=_warmup, at_width=_with_experts)
 _gate_operator = partial(
     _operator,
     formula=_gate_formula,
@@ -200,6 +204,7 @@ OPERATORS = [
         ],
         benchmarks=[everywhere(tokens=4096)],
         limits=at_most("topk", SLOTS, tokens=20),
+        at_width=lambda width: {"tokens": 5, "topk": width},
         differentiable=["topk_weights"],
         tile_kernels="normalize_weight",
     ),

@@ -125,6 +125,7 @@ OPERATORS = [
         results=_MAPS,
         unpack=lambda _, returned: dict(zip(_MAPS, returned[:-1], strict=True)),  # the list repeats the last
         dtype="int64",
+        at_width=lambda width: {"tokens": 37, "experts": width, "alignment": 4},
         checks=[
             smoke(everywhere(tokens=0)),
             smoke(everywhere(tokens=0, rows="spare")),

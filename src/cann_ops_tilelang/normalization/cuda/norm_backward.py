@@ -12,7 +12,9 @@ from cann_ops_tilelang.normalization.operands import add_partials
 from cann_ops_tilelang.runtime import Call
 
 _THREAD_VALUES = 16
-_BLOCKS_PER_SM = 2  # one loads while the other waits at its barrier
+# A second block on each SM loads while the first waits at its barrier. But it leaves a partial sum too, which adds less
+# than a twentieth to the bytes only from this many rows for each SM.
+_ROWS_FOR_TWO_BLOCKS = 32
 
 
 def backward(
@@ -29,7 +31,8 @@ def backward(
     accumulates: bool,
 ) -> None:
     tokens, hidden = x.shape
-    shape, blocks = rows.shape_of(hidden, _THREAD_VALUES), min(tokens, _BLOCKS_PER_SM * call.cores)
+    shape = rows.shape_of(hidden, _THREAD_VALUES)
+    blocks = 2 * call.cores if tokens >= _ROWS_FOR_TWO_BLOCKS * call.cores else min(tokens, call.cores)
     partials = None if weight is None else call.empty((blocks, hidden), torch.float32)
     given = [(each, (x if each is None else each).dtype) for each in (out_grad, x, residual_out_grad, x_grad, weight)]
     passed = rows.arguments(call, shape.pack, *given, (partials, torch.float32))

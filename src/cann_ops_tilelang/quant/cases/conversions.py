@@ -82,6 +82,7 @@ OPERATORS = [
         _weights,
         formula=_weights_formula,
         results=["pairs"],
+        is_replayed=False,
         free={"sf": ["last size"]},
         limits=at_most("block", BLOCK_SIZE, weights=1, down=3, across=1),
         dtype="fp32",
@@ -94,5 +95,6 @@ OPERATORS = [
         ],
         benchmarks=[everywhere(weights=3, down=192, across=128)],
         warmup=lambda _: grid(weights=[1], down=[4], across=[4], block=(32, 128)),
+        at_width=lambda width: {"weights": 3, "down": 3, "across": width},
     ),
 ]

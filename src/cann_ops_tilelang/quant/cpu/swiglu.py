@@ -4,6 +4,7 @@ Values lie in local arrays, since TileLang's analysis would copy a plain variabl
 half a minute.
 """
 
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch import Tensor
 from cann_ops_tilelang.backends import cpu
 from cann_ops_tilelang.backends.cpu import dialect as V
 from cann_ops_tilelang.backends.cpu.language import T
+from cann_ops_tilelang.backends.deferred import builder
 from cann_ops_tilelang.codec.cpu import decoding, fusing, launching, matrix, scales
 from cann_ops_tilelang.codec.cpu.variants import Cast, Encoding
 from cann_ops_tilelang.codec.fusion import Fusion
@@ -63,8 +65,36 @@ def backward(
     fusing.launch(call, kernel_for, count, 3 * x_grad.nbytes, (*inputs, *_row_arguments(rows)), fusion)
 
 
+@dataclass(frozen=True)
+class _Rows:
+    """A kernel's parameters for `Rows`."""
+
+    ends: V.Buffer
+    alignment: V.Expr
+    topk_weights: V.Buffer
+    routed_scaling_factor: V.Expr
+    clamp_value: V.Expr
+    experts: V.Expr
+    is_weighted: V.Expr
+
+    def weight(self, t: V.Expr) -> V.Expr:
+        return V.keep(T.if_then_else(self.is_weighted != 0, self.topk_weights[t] * self.routed_scaling_factor, 1.0))
+
+
 def _row_arguments(rows: Rows) -> tuple[Any, ...]:
+    """Return a launch's values for `_row_parameters` and `gates.parameters`."""
     return *rows, rows.experts, rows.topk_weights is not None, *gates.table_arguments(rows.clamp_value)
+
+
+def _row_parameters() -> _Rows:
+    kinds = {
+        "ends": T.Tensor(V.sizes("listed"), "int32"),
+        "alignment": T.int64(),
+        "topk_weights": T.Tensor(V.sizes("weighted"), "float32"),
+        **{name: T.float32() for name in ("routed_scaling_factor", "clamp_value")},
+        **{name: T.int64() for name in ("experts", "is_weighted")},
+    }
+    return _Rows(**{name: builder.arg(name, kind) for name, kind in kinds.items()})
 
 
 @T.macro
@@ -109,7 +139,7 @@ def _count(
 
 @cpu.kernel
 def swiglu_forward(dtype: torch.dtype, result: torch.dtype, cast: Cast | None) -> V.PrimFunc:
-    tokens, listed = V.sizes("tokens", "listed")
+    (tokens,) = V.sizes("tokens")
 
     @T.prim_func
     def swiglu_forward(
@@ -120,30 +150,23 @@ def swiglu_forward(dtype: torch.dtype, result: torch.dtype, cast: Cast | None) -
         is_counted: T.int64,
         hidden: T.int64,
         streams: T.int64,
-        ends: T.Tensor((listed,), "int32"),
-        alignment: T.int64,
-        topk_weights: T.Tensor((tokens,), "float32"),
-        routed_scaling_factor: T.float32,
-        clamp_value: T.float32,
-        experts: T.int64,
-        is_weighted: T.int64,
     ) -> None:
-        table, target = gates.parameters(), fusing.parameters(cast)
+        rows, table, target = _row_parameters(), gates.parameters(), fusing.parameters(cast)
         with T.Kernel(1):
             held, silu = fusing.alloc_pieces(cast, torch.float32), T.alloc_local((2,), V.FLOATS)
-            is_real = _is_real(t, ends, experts, alignment)
-            weight = V.keep(T.if_then_else(is_weighted != 0, topk_weights[t] * routed_scaling_factor, 1.0))
+            is_real, weight = _is_real(t, rows.ends, rows.experts, rows.alignment), rows.weight(t)
             for left, columns in V.pieces(hidden, fusing.piece(cast)):
                 first = V.keep(t * hidden + left)
                 for offset, count in V.spans(V.keep(T.if_then_else(is_real, columns, 0)), 2 * V.lanes()):
                     d, pair = V.keep(left + offset), _pair(count)
                     for half in (0, 1) if cast is None else (0,):
                         V.prefetch(x[t + 1, half * hidden + d], 2 * V.lanes())
-                    gate_at = gates.of_pair(x, t, [(d + step, n) for step, n in pair], clamp_value, table)
+                    gate_at = gates.of_pair(x, t, [(d + step, n) for step, n in pair], rows.clamp_value, table)
                     for k in PAIR:
                         silu[k] = gate_at(k).silu()
                     for k, (step, n) in enumerate(pair):
-                        product = silu[k] * _clamped(V.load(x[t, hidden + d + step], n), clamp_value) * V.splat(weight)
+                        value = _clamped(V.load(x[t, hidden + d + step], n), rows.clamp_value)
+                        product = silu[k] * value * V.splat(weight)
                         if cast is None:
                             V.store(y[first + offset + step], product, n, streams)
                         else:
@@ -155,7 +178,7 @@ def swiglu_forward(dtype: torch.dtype, result: torch.dtype, cast: Cast | None) -
                         else:
                             held.put(0, offset, V.splat(0.0))
                 elif is_counted != 0:
-                    _count(counts, x, t, left, columns, hidden, clamp_value)
+                    _count(counts, x, t, left, columns, hidden, rows.clamp_value)
                 if cast is not None:
                     fusing.quantize(target, t, left, columns, held, 0, [lambda row, d: x[row, hidden + d]])
 
@@ -187,7 +210,7 @@ def swiglu_backward(
     kind: torch.dtype | Encoding, dtype: torch.dtype, result: torch.dtype, cast: Cast | None
 ) -> V.PrimFunc:
     """With a cast, a piece of each half is decoded, and its gradient is then encoded."""
-    tokens, hidden, listed = V.sizes("tokens", "hidden", "listed")
+    tokens, hidden = V.sizes("tokens", "hidden")
     element = V.storage(result)
 
     @T.prim_func
@@ -201,23 +224,15 @@ def swiglu_backward(
         act_out: T.Tensor((tokens, hidden), element),
         do_recompute: T.int64,
         streams: T.int64,
-        ends: T.Tensor((listed,), "int32"),
-        alignment: T.int64,
-        topk_weights: T.Tensor((tokens,), "float32"),
-        routed_scaling_factor: T.float32,
-        clamp_value: T.float32,
-        experts: T.int64,
-        is_weighted: T.int64,
     ) -> None:
-        table, target = gates.parameters(), fusing.parameters(cast)
+        rows, table, target = _row_parameters(), gates.parameters(), fusing.parameters(cast)
         with T.Kernel(1):
             held = fusing.alloc_pieces(cast, torch.float32, 2)
             decoded: Any = None if cast is None else fusing.alloc_exact(cast, torch.float32, 2)
             source = decoding.reader(kind, x, x_sf, 1, x.shape[0]) if isinstance(kind, Encoding) else None
             found = T.alloc_local((2, 2), V.HALVES if result == torch.bfloat16 else V.FLOATS)
             sigmoid, through, raw, value, by_value, total = [T.alloc_local((1,), V.FLOATS) for _ in range(6)]
-            is_real = _is_real(t, ends, experts, alignment)
-            weight = V.keep(T.if_then_else(is_weighted != 0, topk_weights[t] * routed_scaling_factor, 1.0))
+            is_real, weight = _is_real(t, rows.ends, rows.experts, rows.alignment), rows.weight(t)
             total[0] = V.splat(0.0)
             for left, columns in V.pieces(hidden, fusing.piece(cast)):
                 if source is not None:
@@ -232,29 +247,30 @@ def swiglu_backward(
                     for half in (0, 1):
                         V.prefetch(x[t + 1, half * hidden + d], 2 * V.lanes())
                     if cast is None:
-                        gate_at = gates.of_pair(x, t, [(d + step, n) for step, n in pair], clamp_value, table)
+                        gate_at = gates.of_pair(x, t, [(d + step, n) for step, n in pair], rows.clamp_value, table)
                         value_at = partial(_loaded, x, t, hidden + d)
                     else:
-                        gate_at = gates.computed([_held(decoded, 0, offset, *span) for span in pair], clamp_value)
+                        gate_at = gates.computed([_held(decoded, 0, offset, *span) for span in pair], rows.clamp_value)
                         value_at = partial(_held, decoded, 1, offset)
                     for k, (step, n) in enumerate(pair):
                         gate = gate_at(k)
                         sigmoid[0] = gate.sigmoid()
                         through[0] = V.load(act_x_grad[t, d + step], n) * sigmoid[0]
                         raw[0] = value_at(step, n)
-                        value[0] = _clamped(raw[0], clamp_value)
+                        value[0] = _clamped(raw[0], rows.clamp_value)
                         by_value[0] = through[0] * value[0]
                         total[0] = V.fma(by_value[0], gate.clamped, total[0])
                         to_value = through[0] * V.splat(weight) * gate.clamped
                         _keep(found, held, 1, k, offset, V.if_equal(V.bits(value[0]), V.bits(raw[0]), to_value, 0.0))
                         slope = V.fma(gate.clamped, V.splat(1.0) - sigmoid[0], 1.0) * V.splat(weight)
-                        _keep(found, held, 0, k, offset, V.if_less(clamp_value, gate.raw, 0.0, by_value[0] * slope))
+                        to_gate = V.if_less(rows.clamp_value, gate.raw, 0.0, by_value[0] * slope)
+                        _keep(found, held, 0, k, offset, to_gate)
                     for half in (0, 1):  # a pair fills a cache line, which streaming needs
                         for k, (step, n) in enumerate(pair):
                             V.store(x_grad[t, half, d + step], found[half, k], n, streams)
                     if do_recompute != 0:
                         for k, (step, n) in enumerate(pair):
-                            y = gate_at(k).silu() * _clamped(value_at(step, n), clamp_value) * V.splat(weight)
+                            y = gate_at(k).silu() * _clamped(value_at(step, n), rows.clamp_value) * V.splat(weight)
                             V.store(act_out[t, d + step], y, n, streams)
                 for offset, count in V.vectors(V.keep(T.if_then_else(is_real, 0, columns))):
                     for half in (0, 1):
@@ -266,7 +282,7 @@ def swiglu_backward(
                 if cast is not None:
                     for half in T.serial(2):
                         fusing.quantize(target, t, V.keep(half * hidden + left), columns, held, half)
-            if is_weighted != 0:
-                weight_grad[t] = T.if_then_else(is_real, V.total(total[0]) * routed_scaling_factor, 0.0)
+            if rows.is_weighted != 0:
+                weight_grad[t] = T.if_then_else(is_real, V.total(total[0]) * rows.routed_scaling_factor, 0.0)
 
     return swiglu_backward

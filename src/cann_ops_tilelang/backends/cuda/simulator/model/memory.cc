@@ -57,7 +57,7 @@ struct Memory {
   }
 };
 
-// The largest first, so that overlapping tensors count as one.
+// Tensors that overlap count as one, as do those whose rows interleave.
 std::vector<Memory> memories;
 alignas(1024) uint8_t shared[kSharedBytes];
 size_t shared_used;
@@ -103,12 +103,18 @@ void add(Mark& mark, const Memory& memory, int thread) {
 }  // namespace
 
 void place_memory(const simulator::Request& request) {
-  for (const simulator::Region& tensor : std::span(request.tensors, request.tensor_count)) {
-    memories.push_back({(uint8_t*)tensor.begin, tensor.size, false});
+  std::vector tensors(request.tensors, request.tensors + request.tensor_count);
+  std::ranges::sort(tensors, {}, &simulator::Region::begin);
+  for (const simulator::Region& tensor : tensors) {
+    uint8_t* begin = (uint8_t*)tensor.begin;
+    if (Memory* earlier = holding(begin)) {
+      earlier->size = std::max(earlier->size, size_t(begin - earlier->begin) + tensor.size);
+    } else {
+      memories.push_back({begin, tensor.size, false});
+    }
   }
   shared_used = request.memory_bytes;
   memories.push_back({shared, shared_used, true});
-  std::ranges::stable_sort(memories, std::greater(), &Memory::size);
 }
 
 void poison_shared_memory() { std::memset(shared, kPoison, shared_used); }
