@@ -155,6 +155,16 @@ def store(first: Expr, value: Expr, count: Expr, stream: Expr = 0) -> Expr:
     return extern("int32", "store", T.address_of(first), value, count, stream)
 
 
+def load_any_order(first: Expr, count: Expr) -> Expr:
+    """Like `load` for fp32, and faster, but in an order of lanes that only `store_any_order` shares."""
+    return extern(FLOATS, "load_any_order", T.address_of(first), count)
+
+
+def store_any_order(first: Expr, value: Expr, count: Expr, stream: Expr = 0) -> Expr:
+    """Undo `load_any_order`."""
+    return extern("int32", "store_any_order", T.address_of(first), value, count, stream)
+
+
 def store_mostly_exact(first: Expr, value: Expr, count: Expr, stream: Expr = 0) -> Expr:
     """Like `store`, but faster for bf16 if the values seldom need rounding."""
     function = "store_mostly_exact" if first.dtype == storage(torch.bfloat16) else "store"

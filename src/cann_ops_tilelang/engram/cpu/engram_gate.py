@@ -1,6 +1,6 @@
 """The gate's kernels. A row comes from memory once, for its sums, and from the cache for its result."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -146,6 +146,11 @@ def gate_forward(dtype: torch.dtype, residual: bool) -> V.PrimFunc:
     return gate_forward
 
 
+def _sum_access(count: V.Expr) -> tuple[Callable[..., V.Expr], Callable[..., V.Expr]]:
+    """Whole vectors of the weight's gradient stay in the order of their lanes until the last token."""
+    return (V.load_any_order, V.store_any_order) if isinstance(count, int) else (V.load, V.store)
+
+
 @cpu.kernel
 def gate_backward(dtype: torch.dtype, streams: int, residual: bool) -> V.PrimFunc:
     """A task is one slice of the tokens, whose weight gradient it sums in their order."""
@@ -196,8 +201,8 @@ def gate_backward(dtype: torch.dtype, streams: int, residual: bool) -> V.PrimFun
                     grad_v[0] = V.splat(0.0)
                     for h in T.unroll(streams):
                         grad = V.load(grad_out[t, h, d], count)
-                        grad_gate[h] = V.fma(grad, v, grad_gate[h])
-                        grad_v[0] = V.fma(gate_score[t, h], grad, grad_v[0])
+                        grad_gate[h] = V.pinned(V.fma(grad, v, grad_gate[h]))
+                        grad_v[0] = V.pinned(V.fma(gate_score[t, h], grad, grad_v[0]))
                     V.store(grad_kv[t, streams, d], grad_v[0], count, bypasses_cache)
 
                 for h in T.serial(streams):
@@ -205,27 +210,30 @@ def gate_backward(dtype: torch.dtype, streams: int, residual: bool) -> V.PrimFun
                     size = V.libm("fabsf", p)
                     norm = rx * rk / V.libm("sqrtf", length)
                     slope = 0.5 * g * (1.0 - g) * V.libm("sqrtf", norm) / V.libm("sqrtf", T.max(1e-30, size))
-                    grad_dot = T.if_then_else(size * norm < clamp_value, 0.0, V.total(grad_gate[h]) * slope)
-                    through_rx = -p * rx * rx / length
-                    through_rk = -p * rk * rk / length
+                    grad_dot = V.keep(T.if_then_else(size * norm < clamp_value, 0.0, V.total(grad_gate[h]) * slope))
+                    through_rx = V.keep(-p * rx * rx / length)
+                    through_rk = V.keep(-p * rk * rk / length)
                     for start, run in V.pieces(hidden, V.RUN):
                         for offset, count in V.vectors(run):
                             d = start + offset
                             V.prefetch(grad_out[t + 1, h, d])
                             V.prefetch(hidden_states[t, h + 1, d])
                             V.prefetch(kv[t, T.if_then_else(h + 1 < streams, h + 1, 2 * streams + 1), d])
-                            x = V.load(hidden_states[t, h, d], count)
-                            k = V.load(kv[t, h, d], count)
-                            w = V.load(weight_fused[h, d], count)
+                            x = V.keep(V.load(hidden_states[t, h, d], count))
+                            k = V.keep(V.load(kv[t, h, d], count))
+                            w = V.keep(V.load(weight_fused[h, d], count))
+                            load, store = _sum_access(count)
+                            store(grad_w[task, h, d], V.fma(grad_dot, x * k, load(grad_w[task, h, d], count)), count)
                             direct = V.load(grad_out[t, h, d], count) if residual else V.splat(0.0)
                             grad_x = V.fma(grad_dot, V.fma(through_rx, x, w * k), direct)
-                            grad_k = V.splat(grad_dot) * V.fma(through_rk, k, w * x)
+                            grad_k = V.pinned(V.splat(grad_dot) * V.fma(through_rk, k, w * x))
                             V.store(staged[0, offset], grad_x, V.lanes())
                             V.store(staged[1, offset], grad_k, V.lanes())
-                            V.store(
-                                grad_w[task, h, d], V.fma(grad_dot, x * k, V.load(grad_w[task, h, d], count)), count
-                            )
                         V.copy_run(grad_hidden_states[t, h, start], staged[0, 0], run, bypasses_cache)
                         V.copy_run(grad_kv[t, h, start], staged[1, 0], run, bypasses_cache)
+
+            for h, vector in T.grid(streams, V.div(hidden, V.lanes())):
+                d = vector * V.lanes()
+                V.store(grad_w[task, h, d], V.load_any_order(grad_w[task, h, d], V.lanes()), V.lanes())
 
     return gate_backward

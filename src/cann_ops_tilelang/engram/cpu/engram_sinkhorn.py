@@ -84,7 +84,7 @@ def advance_momentum(dtype: torch.dtype, buffer_dtype: torch.dtype) -> V.PrimFun
 def normalize_rows() -> V.PrimFunc:
     """A task is a slice of the rows. With `is_final` they go to `out`, and else their squares to the task's row of it.
 
-    The scaled row, the column scales and the sums are kept as vectors, whose loads and stores need no shuffle.
+    The column scales, the scaled row and the sums are kept as vectors.
     """
     rows, columns, written = V.sizes("rows", "columns", "written")
     lanes = V.lanes()
@@ -106,14 +106,14 @@ def normalize_rows() -> V.PrimFunc:
         with T.Kernel(1):
             held, squares = T.alloc_local((MOST_COLUMNS // lanes, 3), V.FLOATS), T.alloc_local((1,), V.FLOATS)
             for d, count in V.pieces(columns, lanes):
-                held[V.div(d, lanes), 0] = V.load(col_scale[d], count)
+                held[V.div(d, lanes), 0] = V.load_any_order(col_scale[d], count)
                 held[V.div(d, lanes), 2] = V.splat(0.0)
             for i in T.serial(V.keep(V.div(rows * task, slices)), V.keep(V.div(rows * (task + 1), slices))):
                 scale = V.splat(row_scale[i])
                 squares[0] = V.splat(0.0)
                 for d, count in V.vectors(columns):
                     V.prefetch(matrix[i, d + _AHEAD])
-                    y = V.keep(scale * V.load(matrix[i, d], count) * held[V.div(d, lanes), 0])
+                    y = V.keep(scale * V.load_any_order(matrix[i, d], count) * held[V.div(d, lanes), 0])
                     held[V.div(d, lanes), 1] = y
                     squares[0] = V.fma(y, y, squares[0])
                 norm = V.libm("sqrtf", V.total(squares[0]))
@@ -121,7 +121,7 @@ def normalize_rows() -> V.PrimFunc:
                 if is_final != 0:
                     for d, count in V.vectors(columns):
                         V.prefetch(matrix[i + 1, d + _AHEAD])
-                        V.store(out[i, d], held[V.div(d, lanes), 1] * factor, count, bypasses_cache)
+                        V.store_any_order(out[i, d], held[V.div(d, lanes), 1] * factor, count, bypasses_cache)
                 else:
                     row_norm[i] = norm
                     row_scale[i] = row_scale[i] / (norm + eps)
@@ -131,7 +131,7 @@ def normalize_rows() -> V.PrimFunc:
                         held[v, 2] = V.fma(unit, unit, held[v, 2])
             if is_final == 0:
                 for d, count in V.pieces(columns, lanes):
-                    V.store(out[task, d], held[V.div(d, lanes), 2], count)
+                    V.store_any_order(out[task, d], held[V.div(d, lanes), 2], count)
 
     return normalize_rows
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from cann_ops_tilelang.backends import cpu
 from cann_ops_tilelang.backends.cpu import dialect as V
 from cann_ops_tilelang.backends.cpu.language import T
-from cann_ops_tilelang.mhc.cpu.mixing import collapse, each_stream, hold_weights, next_streams
+from cann_ops_tilelang.mhc.cpu.mixing import each_stream, hold_weights, next_streams
 from cann_ops_tilelang.runtime import Call
 
 
@@ -95,7 +95,7 @@ def post_backward(dtype: torch.dtype, streams: int) -> V.PrimFunc:
         bypasses_cache: V.Expr,
         is_stream: bool,
     ) -> None:
-        grads, sums = T.alloc_local((streams,), V.FLOATS), T.alloc_local((streams,), V.FLOATS)
+        grad, total, sums = [T.alloc_local((length,), V.FLOATS) for length in (1, 1, streams)]
         for j in each_stream(streams):
             sums[j] = V.splat(0.0)
         for d, count in V.vectors(hidden):
@@ -104,9 +104,13 @@ def post_backward(dtype: torch.dtype, streams: int) -> V.PrimFunc:
                 V.prefetch(d_o[1, row, d])  # `row` counts from token 0, so this is the next token's row of the stream
             value = V.load(source[row, d], count)
             for j in each_stream(streams):
-                grads[j] = V.load(d_o[t, j, d], count)
-                sums[j] = V.fma(value, grads[j], sums[j])
-            V.store(grad_source[row, d], collapse(weights, row, grads), count, bypasses_cache)
+                grad[0] = V.load(d_o[t, j, d], count)
+                sums[j] = V.pinned(V.fma(value, grad[0], sums[j]))
+                if j == 0:
+                    total[0] = V.pinned(V.splat(weights[row, 0]) * grad[0])
+                else:
+                    total[0] = V.pinned(V.fma(weights[row, j], grad[0], total[0]))
+            V.store(grad_source[row, d], total[0], count, bypasses_cache)
         for j in each_stream(streams):
             grad_weights[row, j] = V.total(sums[j])
 

@@ -1,4 +1,4 @@
-"""The norms' forward. A task is one row, which it holds in fp32. Only the dtypes and the cast choose a kernel."""
+"""The norms' forward. A task is one row, which it holds in the cache. Only the dtypes and the cast choose a kernel."""
 
 import math
 from functools import partial
@@ -89,14 +89,17 @@ def norm_forward(
         target = fusing.parameters(cast)
         with T.Kernel(1):
             hidden, lanes = x.shape[1], V.lanes()
-            row, now = T.alloc_local((HIDDEN.cpu // lanes,), V.FLOATS), T.alloc_local((2,), V.FLOATS)
+            row, now = T.alloc_local((HIDDEN.cpu // lanes,), V.FLOATS), T.alloc_local((3,), V.FLOATS)
             held = fusing.alloc_pieces(cast, dtype)
+            is_plain = V.keep(options.has_x2 + options.is_scaled + options.has_residual + options.centres) == 0
             now[1] = V.splat(0.0)
-            if V.keep(options.has_x2 + options.is_scaled + options.has_residual) == 0:
-                for d, count in V.vectors(hidden):
-                    plain = V.load(x[t, d], count)
-                    row[V.div(d, lanes)] = plain
-                    now[1] = V.fma(plain, plain, now[1])
+            if is_plain:  # the row is read again from x
+                now[2] = V.splat(0.0)
+                for start, length in V.spans(hidden, 2 * lanes):
+                    for k in (0, 1):  # one sum would wait for each of its steps
+                        plain = V.keep(V.load(x[t, start + k * lanes], length - k * lanes))
+                        now[1 + k] = V.fma(plain, plain, now[1 + k])
+                now[1] = now[1] + now[2]
             else:
                 for d, count in V.vectors(hidden):
                     now[0] = V.load(x[t, d], count)
@@ -134,10 +137,12 @@ def norm_forward(
                 for offset, count in V.vectors(columns):
                     d = left + offset
                     V.prefetch(x[t + 1, d])
-                    now[0] = V.splat(out_scale)
+                    if is_plain:
+                        now[0] = V.load(x[t, d], count) * V.splat(factor * out_scale)
+                    else:
+                        now[0] = row[V.div(d, lanes)] * V.splat(factor * out_scale)
                     if options.has_weight != 0:
-                        now[0] = V.load(weight[d], count) * now[0]
-                    now[0] = row[V.div(d, lanes)] * V.splat(factor) * now[0]
+                        now[0] = now[0] * V.load(weight[d], count)
                     if options.has_bias != 0:
                         now[0] = now[0] + V.load(bias[d], count)
                     if cast is not None:

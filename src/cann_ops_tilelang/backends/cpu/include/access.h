@@ -88,6 +88,15 @@ TL_INLINE void store(float* address, Floats a, int64_t count, bool stream) {
   store((int32_t*)address, bits(a), count, stream);
 }
 
+// These two spare the shuffles: the first half of the elements takes the even lanes, and the second the odd.
+TL_INLINE Floats load_any_order(const float* address, int64_t count) {
+  return {read<reg::Float>(address, 4 * count), read<reg::Float>(address + reg::kLanes, 4 * (count - reg::kLanes))};
+}
+TL_INLINE void store_any_order(float* address, Floats a, int64_t count, bool stream) {
+  write(address, (reg::Int)a.even, 4 * count, stream);
+  write(address + reg::kLanes, (reg::Int)a.odd, 4 * (count - reg::kLanes), stream);
+}
+
 // Rounds to nearest, ties to even. Every NaN becomes 0x7fc0.
 TL_INLINE Halves round_to_bfloat(Floats a) {
   Ints exact = bits(a);
