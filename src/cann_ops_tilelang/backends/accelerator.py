@@ -11,6 +11,7 @@ from torch import Tensor
 from cann_ops_tilelang import config
 from cann_ops_tilelang.backends import cache, dry_run, locks, toolchain
 from cann_ops_tilelang.backends.definition import Definition
+from cann_ops_tilelang.backends.simulator import jit
 from cann_ops_tilelang.backends.simulator.driver import Program
 
 _Parameters = ParamSpec("_Parameters")
@@ -75,7 +76,8 @@ class Kernel(ABC):
 
         is_capturing = self._is_capturing()
         if config.is_compilation_allowed() and not is_capturing:
-            return tilelang.compile(prim_func, target=target, **options)
+            with jit.bypassed():
+                return tilelang.compile(prim_func, target=target, **options)
         found = _cached_by_tilelang(prim_func, target, **options)
         if found is None and is_capturing:
             raise RuntimeError(

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from cann_ops_tilelang import config
+from cann_ops_tilelang.backends.simulator import jit
 
 SIMULATED = ("ascend", "cuda")
 
@@ -37,6 +38,8 @@ _open = _OpenRecords()
 def simulate(backend: str) -> Iterator[Record]:
     """Run this thread's operators on CPU tensors in the simulator of `backend`, `"ascend"` or `"cuda"`.
 
+    So do this thread's own functions under `tilelang.jit`, and those that it gives to `tilelang.compile`.
+
     The checks, tiling and generated source are those of the device. A simulator shows logic, bounds and
     synchronisation; it shows neither time nor that the vendor's compiler accepts the source.
     """
@@ -46,7 +49,8 @@ def simulate(backend: str) -> Iterator[Record]:
     outer = config.thread_state.simulated, _open.records
     config.thread_state.simulated, _open.records = backend, (*_open.records, record)
     try:
-        yield record
+        with jit.redirected():
+            yield record
     finally:
         config.thread_state.simulated, _open.records = outer
 

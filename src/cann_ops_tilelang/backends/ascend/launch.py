@@ -7,10 +7,12 @@ from typing import Any
 import torch
 
 from cann_ops_tilelang import config
-from cann_ops_tilelang.backends import accelerator
-from cann_ops_tilelang.backends.ascend import lowering
+from cann_ops_tilelang.backends import accelerator, locks
+from cann_ops_tilelang.backends.ascend import limits, lowering
 from cann_ops_tilelang.backends.ascend.simulator.program import Program
 from cann_ops_tilelang.backends.definition import Definition
+from cann_ops_tilelang.backends.simulator import signature
+from cann_ops_tilelang.backends.simulator.function import Function
 
 
 class Kernel(accelerator.Kernel):
@@ -79,6 +81,16 @@ def simulate_kernel(prim_func: Any, out_idx: int | Sequence[int] | None = None) 
     allocated and returned instead of passed: one as a tensor, several as a list. The callable's keyword `indirect`
     lists tensors that the kernel reaches through a table of pointers.
     """
-    name = str(prim_func.attrs["global_symbol"])
-    program = Program(lowering.fetch(name, {"script": prim_func.script(show_meta=True)}, lambda: prim_func, "ascend"))
-    return program.as_function(prim_func, out_idx)
+    return simulated_function(prim_func, out_idx, simulated_target()).build()
+
+
+simulated_target = lowering.target
+
+
+def simulated_function(prim_func: Any, out_idx: int | Sequence[int] | None, target: Any) -> Function:
+    """Lower a user's function to AscendC, also if `target` asks for PTO."""
+    with locks.tilelang:
+        lowered = lowering.lower_function(prim_func, "ascend", signature.ORIGINS)
+    for each in lowered.kernels:
+        limits.require_ub_fits(each.name, each.ub_bytes, each.uses_simt)
+    return Function(prim_func, out_idx, lowered, Program)

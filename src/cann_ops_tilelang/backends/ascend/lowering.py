@@ -61,14 +61,28 @@ def fetch(name: str, key: Mapping[str, object], trace: Callable[[], Any], target
 
 
 def _lower(prim_func: Any, target_name: str) -> Lowered:
+    return lower_function(prim_func, target_name, {}).only_kernel()
+
+
+def lower_function(prim_func: Any, target_name: str, pass_configs: Mapping[str, Any]) -> signature.Lowering[Lowered]:
+    """Lower a function of any number of kernels, without the cache."""
+    recorder = ub_layout.LayoutRecorder(prim_func)
+
+    def complete(generated: signature.Generated, attributes: Any) -> Lowered:
+        return Lowered(
+            **vars(generated),
+            ub_bytes=int(attributes.get("dyn_shared_memory_buf", 0)),
+            uses_simt=generated.entry in recorder.simt_kernels,
+            ub_buffers=recorder.buffers[generated.entry],
+            cores=signature.describe(attributes["thread_extent"]["blockIdx.x"]),
+        )
+
+    return signature.lower(prim_func, target(target_name), pass_configs, complete, recorder.instrument())
+
+
+def target(name: str = "ascend") -> Any:
+    """Return TileLang's target for one of `TARGETS`."""
+    toolchain.load()
     from tilelang.backend.target import determine_target
 
-    target, recorder = determine_target(target_name, return_object=True), ub_layout.LayoutRecorder(prim_func)
-    generated, attributes = signature.lower(prim_func, target, {}, recorder.instrument())
-    return Lowered(
-        **vars(generated),
-        ub_bytes=int(attributes.get("dyn_shared_memory_buf", 0)),
-        uses_simt=recorder.uses_simt,
-        ub_buffers=recorder.buffers,
-        cores=signature.describe(attributes["thread_extent"]["blockIdx.x"]),
-    )
+    return determine_target(name, return_object=True)

@@ -23,11 +23,11 @@ class UbBuffer:
 
 
 class LayoutRecorder:
-    """Watches one lowering, and then holds its `buffers` and whether it `uses_simt`."""
+    """Watches one lowering, and then holds each kernel's `buffers`, and the names of the `simt_kernels`."""
 
     def __init__(self, prim_func: Any) -> None:
-        self.buffers: list[UbBuffer] = []
-        self.uses_simt = False
+        self.buffers: dict[str, list[UbBuffer]] = {}
+        self.simt_kernels: set[str] = set()
         self._declared = _allocations(prim_func)
         self._before: Any = None
 
@@ -46,14 +46,16 @@ class LayoutRecorder:
             def run_after_pass(self, module: Any, info: Any) -> None:
                 if info.name == _MERGE_PASS:
                     for name, function in recorder._before.items():
-                        recorder._compare(function, module[name.name_hint])
+                        recorder._compare(name.name_hint, function, module[name.name_hint])
 
         return Instrument()
 
-    def _compare(self, before: Any, after: Any) -> None:
+    def _compare(self, kernel: str, before: Any, after: Any) -> None:
         from tilelang import tvm
 
-        self.uses_simt |= any(block.name_hint == "SIMT_VF" for block in _nodes(before, "SBlock"))
+        if any(block.name_hint == "SIMT_VF" for block in _nodes(before, "SBlock")):
+            self.simt_kernels.add(kernel)
+        buffers = self.buffers[kernel] = []
         sizes = _allocations(before)
         analyzer = tvm.arith.Analyzer()
         placed = set()
@@ -69,8 +71,8 @@ class LayoutRecorder:
                 size = sizes[data]
                 declared = [bytes_ for other, bytes_ in self._declared.items() if other.name == data.name]
                 versions = max(1, size // max(declared, default=size))
-                self.buffers.append(UbBuffer(data.name, offset, size, size // versions))
-        self.buffers.sort(key=lambda buffer: buffer.offset)
+                buffers.append(UbBuffer(data.name, offset, size, size // versions))
+        buffers.sort(key=lambda buffer: buffer.offset)
 
 
 def _first(index: Any, analyzer: Any) -> Any:

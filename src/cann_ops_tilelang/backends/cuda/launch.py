@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 
 from cann_ops_tilelang import config
-from cann_ops_tilelang.backends import accelerator, toolchain
+from cann_ops_tilelang.backends import accelerator, locks
 from cann_ops_tilelang.backends.cuda import lowering
 from cann_ops_tilelang.backends.cuda.simulator.program import SHARED_BYTES, Program
 from cann_ops_tilelang.backends.definition import Definition
+from cann_ops_tilelang.backends.simulator import signature
+from cann_ops_tilelang.backends.simulator.function import Function
 
 LEAST_CAPABILITY = 8, 0
 _ALIGNMENT = 16
@@ -35,10 +37,7 @@ class Kernel(accelerator.Kernel):
 
     def compile(self, capability: tuple[int, int]) -> Callable[..., Any]:
         """Build the kernel with nvcc, or take it from TileLang's cache. That needs no GPU."""
-        toolchain.load()
-        import tilelang
-
-        target = tilelang.tvm.target.Target({"kind": "cuda", "arch": architecture(capability)})
+        target = lowering.target(architecture(capability))
         options = {"execution_backend": "tvm_ffi", "pass_configs": dict(lowering.PASS_CONFIGS)}
         return self._jit(self.definition.trace(), target, **options)
 
@@ -103,6 +102,15 @@ def shared_memory_limit(device: torch.device) -> int:
 
 def simulate_kernel(prim_func: Any, out_idx: int | Sequence[int] | None = None) -> Callable[..., Any]:
     """Return a callable that runs a kernel written in `tilelang.language` on CPU tensors, in the simulator."""
-    name, key = str(prim_func.attrs["global_symbol"]), {"script": prim_func.script(show_meta=True)}
+    return simulated_function(prim_func, out_idx, simulated_target()).build()
+
+
+simulated_target = lowering.target
+
+
+def simulated_function(prim_func: Any, out_idx: int | Sequence[int] | None, target: Any) -> Function:
+    """Lower a user's function for the architecture of `target`."""
     without_tma = {"tl.disable_warp_specialized": True, "tl.disable_tma_lower": True}  # which is not modelled
-    return Program(lowering.fetch(name, key, lambda: prim_func, without_tma)).as_function(prim_func, out_idx)
+    with locks.tilelang:
+        lowered = lowering.lower_function(prim_func, signature.ORIGINS | without_tma, str(target.attrs["arch"]))
+    return Function(prim_func, out_idx, lowered, Program)

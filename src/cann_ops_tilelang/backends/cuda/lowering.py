@@ -64,12 +64,24 @@ def fetch(name: str, key: Mapping[str, object], trace: Callable[[], Any], pass_c
 
 
 def lower(prim_func: Any, pass_configs: Mapping[str, Any], architecture: str = SIMULATED_ARCHITECTURE) -> Lowered:
-    """Lower a kernel, without the cache."""
+    """Lower a function of one kernel, without the cache."""
+    return lower_function(prim_func, pass_configs, architecture).only_kernel()
+
+
+def lower_function(prim_func: Any, pass_configs: Mapping[str, Any], architecture: str) -> signature.Lowering[Lowered]:
+    """Lower a function of any number of kernels."""
+    return signature.lower(prim_func, target(architecture), pass_configs, _complete)
+
+
+def target(architecture: str = SIMULATED_ARCHITECTURE) -> Any:
+    """Return TileLang's target for nvcc's name of an architecture."""
     toolchain.load()
     import tilelang
 
-    target = tilelang.tvm.target.Target({"kind": "cuda", "arch": architecture})
-    generated, attributes = signature.lower(prim_func, target, pass_configs)
+    return tilelang.tvm.target.Target({"kind": "cuda", "arch": architecture})
+
+
+def _complete(generated: signature.Generated, attributes: Any) -> Lowered:
     extents = attributes["thread_extent"]
     grid, threads = (
         [signature.describe(extents.get(f"{index}.{axis}", 1)) for axis in "xyz"] for index in ("blockIdx", "threadIdx")

@@ -4,7 +4,7 @@ import ctypes
 import re
 import struct
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
@@ -69,6 +69,8 @@ class Program(ABC, Generic[_Lowered]):
     model: ClassVar[Model]
     counted: ClassVar[Sequence[str]]
     """The counts in the model's outcome."""
+    unit: ClassVar[str] = "core"
+    """What a fault's `core` counts."""
 
     def __init__(self, lowered: _Lowered, instrumented: str, templates: Sequence[Path] = ()) -> None:
         self.lowered = lowered
@@ -78,11 +80,10 @@ class Program(ABC, Generic[_Lowered]):
         except RuntimeError as error:
             # The compiler finds the instructions that the model does not declare.
             line = re.search(rf"{SOURCE_NAME}:(\d+):\d+: +(?:error|required from|note: in instantiation)", str(error))
-            reason = re.search(r"error: (.*)", str(error))
-            if line is None or reason is None:
+            if line is None:
                 raise
             place = lowered.source, int(line[1]), None, None
-            raise SimulatorFault(lowered.name, "unmodelled", reason[1], *place, b"", {}) from error
+            raise SimulatorFault(lowered.name, "unmodelled", _what_is_missing(str(error)), *place, b"", {}) from None
 
     @abstractmethod
     def geometry(self, values: Mapping[str, Any]) -> Geometry:
@@ -90,8 +91,11 @@ class Program(ABC, Generic[_Lowered]):
 
     def run(self, arguments: Sequence[Any], indirect: Sequence[torch.Tensor] = ()) -> None:
         """Run on CPU tensors and report the launch, or raise `SimulatorFault`."""
+        self.launch(signature.bind(self.lowered.parameters, arguments), indirect)
+
+    def launch(self, values: dict[str, Any], indirect: Sequence[torch.Tensor]) -> None:
+        """Do the same, given the value of each parameter and symbol."""
         lowered = self.lowered
-        values = signature.bind(lowered.parameters, arguments)
         geometry = self.geometry(values)
         if config.should_print_kernel_source():
             print(lowered.source)
@@ -120,30 +124,23 @@ class Program(ABC, Generic[_Lowered]):
             layout = {name: range(offset, offset + size) for name, offset, size, _ in geometry.buffers if memory}
             kind, detail = outcome.fault.decode(), outcome.detail.decode(errors="replace")
             place = lowered.source, outcome.line, outcome.core, outcome.buffer.decode() or None
-            raise SimulatorFault(lowered.name, kind, detail, *place, memory, layout)
+            raise SimulatorFault(lowered.name, kind, detail, *place, memory, layout, self.unit)
         counts = {**geometry.counts, **dict(zip(self.counted, outcome.counts, strict=False))}
         simulation.report(simulation.Launch(lowered.name, lowered.source, counts))
 
-    def as_function(self, prim_func: Any, out_idx: int | Sequence[int] | None) -> Callable[..., Any]:
-        """Return a callable that allocates and returns the parameters in `out_idx`, as TileLang's own does."""
-        parameters = self.lowered.parameters
-        if out_idx is None:
-            out_idx = [int(index) for index in prim_func.attrs.get("tilelang_out_idx", ())]
-        indices = [out_idx] if isinstance(out_idx, int) else list(out_idx)
-        count = len(parameters)
-        if any(not -count <= index < count or parameters[index].shape is None for index in indices):
-            raise ValueError(f"out_idx must point to tensors among the {count} parameters, got {out_idx}")
-        outputs = [parameters[index] for index in indices]
-        inputs = [parameter for parameter in parameters if parameter not in outputs]
 
-        def run(*arguments: Any, indirect: Sequence[torch.Tensor] = ()) -> Any:
-            values = signature.bind(inputs, arguments)
-            values.update({output.name: signature.allocate(output, values) for output in outputs})
-            self.run([values[parameter.name] for parameter in parameters], indirect)
-            results = [values[output.name] for output in outputs]
-            return results[0] if len(results) == 1 else results or None
-
-        return run
+def _what_is_missing(compiler_output: str) -> str:
+    """Name what the compiler's first error is about."""
+    error = compiler_output.partition("error: ")[2].partition("\n")[0].replace("‘", "'").replace("’", "'")
+    if assertion := re.match(r"static.assert\w* failed(?: due to .*')?:? (.*)", error):
+        return assertion[1]
+    if call := re.search(r"call (?:to|of overloaded) '([^(']+)", error):
+        return f"{call[1]} is not modelled for these arguments"
+    if name := re.search(r"(?:named|identifier|name) '(.+?)'", error) or re.match(
+        r"'([\w:]+)' (?:is|was|in|does|has) ", error
+    ):
+        return f"{name[1]} is not modelled"
+    return "an operation of this line is not modelled for its types"
 
 
 def _pack(parameter: signature.Parameter, values: dict[str, Any]) -> bytes:

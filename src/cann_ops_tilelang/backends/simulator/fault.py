@@ -20,6 +20,8 @@ class SimulatorFault(RuntimeError):
         buffer: The name of the tensor or on-chip buffer, if one was involved.
         memory: The core's on-chip memory at the fault, or nothing if the core had already finished.
         layout: The bytes of `memory` that each buffer takes.
+        unit: What `core` counts: `"core"` or `"block"`.
+        origin: The file, number and text of the line of a user's kernel that `line` comes from, if that is known.
     """
 
     kernel: str
@@ -31,6 +33,8 @@ class SimulatorFault(RuntimeError):
     buffer: str | None
     memory: bytes
     layout: dict[str, range]
+    unit: str = "core"
+    origin: str | None = None
 
     def __post_init__(self) -> None:
         # Pickling an exception replays its `args`.
@@ -42,10 +46,12 @@ class SimulatorFault(RuntimeError):
     def __str__(self) -> str:
         places = [self.kernel]
         if self.core is not None:
-            places.append(f"core {self.core}")
+            places.append(f"{self.unit} {self.core}")
         if self.buffer:
             places.append(f"buffer {self.buffer}")
         text = f"{self.kind} fault in {', '.join(places)}: {self.detail}"
+        if self.origin:
+            text += f"\n  {self.origin}"
         if self.line:
             text += f"\n  line {self.line}: {self.source.splitlines()[self.line - 1].strip()[:_QUOTED_CHARACTERS]}"
         return text

@@ -2,15 +2,18 @@
 
 import json
 import operator
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 
-# An integer, the name of a symbol, or `[operation, operand, operand]`.
-Expression = int | str | list[Any]
+# A number, the name of a symbol, or `[operation, *operands]`.
+Expression = int | float | str | list[Any]
+
+_Kernel = TypeVar("_Kernel")
 
 _OPERATIONS: dict[str, Any] = {
     "Add": operator.add,
@@ -18,13 +21,31 @@ _OPERATIONS: dict[str, Any] = {
     "Mul": operator.mul,
     "FloorDiv": operator.floordiv,
     "FloorMod": operator.mod,
-    "Div": operator.floordiv,  # sizes are not negative
+    "Div": lambda a, b: a / b if isinstance(a + b, float) else abs(a) // abs(b) * (1 if a * b > 0 else -1),
+    "Mod": lambda a, b: abs(a) % abs(b) * (1 if a > 0 else -1),
     "Min": min,
     "Max": max,
+    "And": operator.and_,
+    "Or": operator.or_,
+    **{name: getattr(operator, name.lower()) for name in ("EQ", "NE", "LT", "LE", "GT", "GE")},
 }
+_FUNCTIONS: dict[str, Any] = {
+    "Not": operator.not_,
+    "float": float,
+    "int": int,
+    "tirx.if_then_else": lambda condition, a, b: a if condition else b,
+    "tirx.shift_left": operator.lshift,
+    "tirx.shift_right": operator.rshift,
+    "tirx.bitwise_and": operator.and_,
+    "tirx.bitwise_or": operator.or_,
+    "tirx.bitwise_xor": operator.xor,
+}
+_LINE_DIRECTIVE = re.compile(r'\s*#line (\d+) "(.*)"')
 _PACKED = "float4_e2m1fn"  # TileLang counts its 4-bit elements, PyTorch their bytes
 _TORCH_DTYPES = {
     "handle": (torch.int64,),
+    "bool": (torch.bool, torch.int8, torch.uint8),
+    "custom[tfloat32]": (torch.float32,),
     "float8_e4m3": (torch.float8_e4m3fn,),
     _PACKED: (torch.int8, torch.uint8, torch.float4_e2m1fn_x2),
 }
@@ -56,23 +77,61 @@ class Generated:
     entry_parameters: list[Parameter]  # only those in use, with the symbolic sizes, in its own order
 
 
-def lower(prim_func: Any, target: Any, pass_configs: Mapping[str, Any], *instruments: Any) -> tuple[Generated, Any]:
-    """Return a kernel's source and its device function's attributes. Its own pass configs go before these."""
+@dataclass(frozen=True)
+class Lowering(Generic[_Kernel]):
+    """All that TileLang makes of one function."""
+
+    kernels: list[_Kernel]
+    artifact: Any
+    origins: dict[int, tuple[str, int]]
+    """For the lines of the generated source, the file and line that each comes from, where that is known."""
+
+    def only_kernel(self) -> _Kernel:
+        if len(self.kernels) != 1:
+            raise NotImplementedError(f"the function must hold exactly one T.Kernel, got {len(self.kernels)}")
+        return self.kernels[0]
+
+
+ORIGINS = {"tl.emit_line_directives": 2}
+"""The pass config that fills a lowering's `origins`."""
+
+
+def lower(
+    prim_func: Any,
+    target: Any,
+    pass_configs: Mapping[str, Any],
+    complete: Callable[[Generated, Any], _Kernel],
+    *instruments: Any,
+) -> Lowering[_Kernel]:
+    """Lower a function, whose own pass configs go before these. `complete` gets each kernel with its attributes."""
     import tilelang
 
-    name = str(prim_func.attrs["global_symbol"])
-    pass_configs = {**pass_configs, **prim_func.attrs.get("tilelang_pass_configs", {})}
-    with tilelang.tvm.transform.PassContext(3, config=pass_configs, instruments=instruments), target:
+    name, parameters = str(prim_func.attrs["global_symbol"]), describe_parameters(prim_func)
+    own_configs = prim_func.attrs.get("tilelang_pass_configs", {})
+    with tilelang.tvm.transform.PassContext(3, config={**pass_configs, **own_configs}, instruments=instruments), target:
         artifact = tilelang.lower(prim_func, target=target)
-    functions = list(artifact.device_mod.functions.values())
-    if len(functions) != 1:
-        raise NotImplementedError(f"{name} must hold exactly one T.Kernel, got {len(functions)}")
-    (function,) = functions
-    names = [parameter.name for parameter in describe_parameters(prim_func)]
+    names = [parameter.name for parameter in parameters]
     if len(set(names)) < len(names):  # a macro gives its arguments the names of its own parameters
         raise NotImplementedError(f"the parameters of {name} must have different names, got {', '.join(names)}")
-    entry = str(function.attrs["global_symbol"]), describe_parameters(function)
-    return Generated(name, artifact.kernel_source, describe_parameters(prim_func), *entry), function.attrs
+    source, origins = _without_directives(artifact.kernel_source, str(Path(tilelang.__file__).parent))
+    if not ORIGINS.keys() & set(own_configs):
+        artifact.kernel_source = source
+    kernels = []
+    for function in artifact.device_mod.functions.values():
+        entry = str(function.attrs["global_symbol"]), describe_parameters(function)
+        kernels.append(complete(Generated(name, source, parameters, *entry), function.attrs))
+    return Lowering(kernels, artifact, origins)
+
+
+def _without_directives(source: str, skipped_folder: str) -> tuple[str, dict[int, tuple[str, int]]]:
+    lines: list[str] = []
+    origins = {}
+    for line in source.splitlines(keepends=True):
+        if not (directive := _LINE_DIRECTIVE.match(line)):
+            lines.append(line)
+        elif not directive[2].startswith((skipped_folder + "/", "<tilelang")):
+            origins[len(lines) + 1] = directive[2], int(directive[1])
+    return "".join(lines), origins
 
 
 def read_fields(path: Path) -> dict[str, Any]:
@@ -96,29 +155,40 @@ def describe_parameters(prim_func: Any) -> list[Parameter]:
 
 
 def describe(expression: Any) -> Expression:
-    """Return one of TileLang's integer expressions as plain data."""
+    """Return one of TileLang's scalar expressions as plain data."""
     kind = type(expression).__name__
     if kind in ("int", "IntImm"):
         return int(expression)
+    if kind == "FloatImm":
+        return expression.value
     if kind in ("Var", "SizeVar"):
         return expression.name
     if kind == "Cast":
-        return describe(expression.value)
+        was_float, is_float = ("float" in str(each.dtype) for each in (expression.value, expression))
+        value = describe(expression.value)
+        return value if was_float == is_float else ["float" if is_float else "int", value]
     if kind in _OPERATIONS:
         return [kind, describe(expression.a), describe(expression.b)]
-    raise NotImplementedError(f"sizes may use {', '.join(_OPERATIONS)}, but not {kind} as in {expression}")
+    if kind == "Not":
+        return [kind, describe(expression.a)]
+    if kind == "Select":
+        operands = expression.condition, expression.true_value, expression.false_value
+        return ["tirx.if_then_else", *map(describe, operands)]
+    if kind == "Call" and (kind := expression.op.name) in _FUNCTIONS:
+        return [kind, *map(describe, expression.args)]
+    raise NotImplementedError(f"the simulator does not model {kind} in a size or outside T.Kernel, as in {expression}")
 
 
-def evaluate(expression: Expression, values: Mapping[str, Any]) -> int:
+def evaluate(expression: Expression, values: Mapping[str, Any]) -> Any:
     """Return the value of `expression`, given those of its symbols."""
-    if isinstance(expression, int):
+    if isinstance(expression, int | float):
         return expression
     if isinstance(expression, str):
         if expression not in values:
             raise ValueError(f"no argument gives the value of {expression}")
         return values[expression]
-    operation, left, right = expression
-    return _OPERATIONS[operation](evaluate(left, values), evaluate(right, values))
+    operation, *operands = expression
+    return (_OPERATIONS.get(operation) or _FUNCTIONS[operation])(*(evaluate(each, values) for each in operands))
 
 
 def bind(parameters: Sequence[Parameter], arguments: Sequence[Any]) -> dict[str, Any]:
@@ -164,6 +234,8 @@ def allocate(parameter: Parameter, values: Mapping[str, Any]) -> torch.Tensor:
 
 
 def _check_scalar(parameter: Parameter, argument: Any) -> None:
+    if parameter.dtype == "handle" and (argument is None or isinstance(argument, torch.Tensor)):
+        return
     is_float = "float" in parameter.dtype
     if not isinstance(argument, (int, float) if is_float else int):
         raise TypeError(f"{parameter.name} must be a scalar of type {parameter.dtype}, got {type(argument).__name__}")

@@ -21,6 +21,7 @@ class Program(driver.Program[Lowered]):
     """The model stands in for both TileLang's templates and the toolkit's headers."""
 
     model = Model("cuda", Path(__file__).parent)
+    unit = "block"
     counted = "global_read_bytes", "global_written_bytes", "global_accesses"
 
     def __init__(self, lowered: Lowered) -> None:

@@ -1,0 +1,103 @@
+"""A user's functions under `tilelang.jit`, inside `simulate`."""
+
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import cann_ops_tilelang as ops
+from cann_ops_tilelang.backends import toolchain
+from cann_ops_tilelang.backends.simulator.fault import SimulatorFault
+
+
+@pytest.fixture
+def tilelang():
+    toolchain.load()
+    return sys.modules["tilelang"]
+
+
+def add_rounds(tilelang):
+    import tilelang.language as T
+
+    @tilelang.jit
+    def add_rounds(x, rounds: T.int32):
+        n = T.const("n")
+        x: T.Tensor((n, 32), "float32")
+        y, scratch = T.empty((n, 32), "float32"), T.alloc_global((n, 32), "float32")
+        with T.Kernel(n, threads=32) as row:
+            T.copy(x[row, :], scratch[row, :])
+        for turn in T.serial(rounds):
+            with T.Kernel(n, threads=32) as row:
+                for i in T.Parallel(32):
+                    scratch[row, i] += turn
+        with T.Kernel(n, threads=32) as row:
+            T.device_assert(scratch[row, 0] >= 0, "a row starts below zero")
+            T.copy(scratch[n - 1 - row, :], y[row, :])
+        return y
+
+    return add_rounds
+
+
+@pytest.mark.backend("cuda-sim")
+def test_a_function_of_several_kernels_runs_and_leaves_nothing_behind(tilelang):
+    function, x = add_rounds(tilelang), torch.rand(3, 32)
+    jit = sys.modules["tilelang.jit"]
+    owners = jit, jit.JITImpl, tilelang.backend.target, tilelang.cuda.target, tilelang.ascend.debug
+    before = [dict(vars(owner)) for owner in owners]
+    with ops.simulate("cuda") as record:
+        torch.testing.assert_close(function(x, 3), x.flip(0) + 3)
+        assert len(record.launches) == 5
+        with pytest.raises(SimulatorFault, match="a row starts below zero") as caught:
+            function(-1 - x, 0)
+    assert caught.value.kind == "assertion"
+    assert "driver.py" not in [frame.path.name for frame in caught.traceback]
+    assert [dict(vars(owner)) for owner in owners] == before
+    assert (function._kernel_cache, function.func.p1_cache) == ({}, {})
+
+
+def test_other_threads_and_other_targets_are_not_simulated(tilelang, monkeypatch):
+    monkeypatch.setattr(sys.modules["tilelang.jit"], "cached", lambda *_, **__: "TileLang's own")
+    prim_func = add_rounds(tilelang).get_tir(torch.rand(3, 32), 1)
+    with ops.simulate("cuda"), ThreadPoolExecutor(1) as pool:
+        assert pool.submit(tilelang.compile, prim_func).result() == "TileLang's own"
+        assert tilelang.compile(prim_func, target="c") == "TileLang's own"
+        with pytest.raises(ValueError, match=r'target ascend cannot run inside simulate\("cuda"\)'):
+            tilelang.compile(prim_func, target="ascend")
+
+
+@pytest.mark.level(1)
+@pytest.mark.backend("ascend-sim")
+def test_two_ascend_kernels_run_in_order(tilelang):
+    import tilelang.ascend.language as T
+
+    @T.prim_func
+    def relay(x: T.Tensor((2, 64), "float32"), z: T.Tensor((2, 64), "float32"), y: T.Tensor((2, 64), "float32")):
+        with T.Kernel(2) as core:
+            row = T.alloc_shared((64,), "float32")
+            T.copy(x[core, :], row)
+            T.copy(row, z[1 - core, :])
+        with T.Kernel(1):
+            both = T.alloc_shared((2, 64), "float32")
+            T.copy(z, both)
+            T.copy(both, y)
+
+    x = torch.randn(2, 64)
+    with ops.simulate("ascend") as record:
+        assert torch.equal(tilelang.compile(relay, out_idx=[1, 2])(x)[1], x.flip(0))
+    assert [(launch.counts["cores"], launch.counts["ub_bytes"]) for launch in record.launches] == [(2, 256), (1, 512)]
+
+
+@pytest.mark.level(2)
+def test_tilelang_may_be_imported_inside_the_block(python):
+    code = """
+import sys, cann_ops_tilelang as ops
+with ops.simulate("cuda"):
+    assert "tilelang" not in sys.modules
+    from tilelang.backend.target import determine_target
+    assert determine_target().attrs["arch"] == "sm_90a"
+assert not hasattr(sys.modules["tilelang.jit"].cached, "__wrapped__")
+assert not [finder for finder in sys.meta_path if "_AfterImport" in repr(finder)]
+"""
+    result = python("-c", code)
+    assert result.returncode == 0, result.stderr
