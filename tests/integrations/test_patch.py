@@ -14,7 +14,7 @@ from .twins import assert_same_step, operator_calls, patch, step, tokens, transf
 from accelerate import cpu_offload, hooks  # isort: skip
 from transformers.models.deepseek_v4 import modeling_deepseek_v4 as modeling  # isort: skip
 
-from cann_ops_tilelang.integrations.transformers import report, unpatch  # isort: skip
+from cann_ops_tilelang.integrations.transformers import report, survey, unpatch  # isort: skip
 
 LEVEL_1 = pytest.mark.level(1)
 LAYER = "model.layers.1."
@@ -78,9 +78,10 @@ def test_the_report_names_what_is_replaced_and_why_the_rest_is_not():
     wrap(model.model.layers[1].self_attn)
     model.loss_function = print
     found = report(patch(model))
-    assert found.replaced["attention"] == ["model.layers.0.self_attn", "model.layers.2.self_attn"]
-    assert set(found.replaced) == {"attention", "hyper-connections", "norms", "products", "routing"}
+    assert found.replaced["routing"] == [f"model.layers.{index}.mlp.gate" for index in range(3)]
+    assert set(found.replaced) == {"hyper-connections", "norms", "products", "routing"}
     assert set(found.left) == {
+        ("attention", "it is not patched in all layers, or not through their model"),
         ("attention", "it is subclassed or has its own forward"),
         ("experts", "the activation is GELUActivation, not SiLU"),
         ("SwiGLU", "the activation is GELUActivation, not SiLU"),
@@ -88,6 +89,15 @@ def test_the_report_names_what_is_replaced_and_why_the_rest_is_not():
     }
     assert model.loss_function is print
     assert "attention: 1 left plain, such as model.layers.1.self_attn, since it is subclassed" in str(found)
+
+
+def test_an_older_transformers_gets_only_the_connections_of_v4(monkeypatch):
+    monkeypatch.setattr(survey, "TOO_OLD", "it needs a later one")
+    found = report(twins()[0])
+    assert list(found.replaced) == ["hyper-connections"]
+    assert {reason for _, reason in found.left} == {"it needs a later one"}
+    with pytest.raises(ValueError, match="for any but deepseek_v4 it needs a later one"):
+        patch(transformers.models.llama.modeling_llama.LlamaRMSNorm(8))
 
 
 def test_bad_arguments_are_refused():
@@ -122,13 +132,71 @@ def test_a_wrapper_around_a_patched_module_keeps_it_from_being_undone():
     assert classes(model) == before
 
 
+REPLACEABLE = [
+    *(f"DeepseekV4{name}.forward" for name in ("MLP", "Attention", "UnweightedRMSNorm", "IndexerScorer")),
+    *("DeepseekV4Experts._apply_gate", "eager_attention_forward", "apply_rotary_pos_emb", "compress_kv"),
+]
+
+
 @LEVEL_1
-def test_a_forward_that_was_replaced_in_its_class_is_kept(monkeypatch):
-    inner = modeling.DeepseekV4MLP.forward
-    monkeypatch.setattr(
-        modeling.DeepseekV4MLP, "forward", functools.wraps(inner)(lambda self, x: changed(inner(self, x)))
-    )
-    assert_same_step(*twins(), tokens())
+@pytest.mark.parametrize("path", REPLACEABLE)
+@pytest.mark.parametrize("is_first", [True, False])
+def test_a_function_that_is_replaced_in_transformers_is_heeded(path, is_first, monkeypatch):
+    patched, plain = twins()
+    owner, _, name = path.rpartition(".")
+    owner = getattr(modeling, owner) if owner else modeling
+    inner, change = getattr(owner, name), torch.neg if "Scorer" in path else changed
+    monkeypatch.setattr(owner, name, functools.wraps(inner)(lambda *each, **named: change(inner(*each, **named))))
+    assert_same_step(patch(copy.deepcopy(plain)) if is_first else patched, plain, tokens())
+
+
+@LEVEL_1
+def test_a_hook_on_all_modules_is_heeded():
+    def hook(module, _, output):
+        return changed(output) if type(module).__name__.endswith(("UnweightedRMSNorm", "Activation")) else None
+
+    with torch.nn.modules.module.register_module_forward_hook(hook):
+        assert_same_step(*twins(), tokens())
+
+
+@LEVEL_1
+def test_a_hook_on_attention_gets_its_weights_and_only_that_layer_is_plain():
+    (patched, plain), ids, seen = twins(), tokens(), []
+    patched(ids, output_hidden_states=True)  # this leaves hooks of transformers' own
+    for model in (patched, plain):
+        model.get_submodule(LAYER + "self_attn").register_forward_hook(lambda _, __, output: seen.append(output[1]))
+        model(ids)
+    torch.testing.assert_close(*seen, rtol=1e-4, atol=1e-4)
+    assert operator_calls(partial(patched, ids))["sparse_attention_forward"] == 2
+    assert report(patched).left == {("attention", "a hook or a wrapper may read its weights"): [LAYER + "self_attn"]}
+
+
+@LEVEL_1
+@pytest.mark.parametrize("kind", ["hook", "subclass"])
+def test_the_base_model_gets_the_mask_that_was_given(kind):
+    def flipped(keywords):
+        return keywords | {"attention_mask": keywords["attention_mask"].flip(1)}
+
+    class Flipping(modeling.DeepseekV4Model):
+        def forward(self, **keywords):
+            return super().forward(**flipped(keywords))
+
+    models = twins()
+    for model in models:
+        if kind == "hook":
+            model.model.register_forward_pre_hook(lambda _, each, named: (each, flipped(named)), with_kwargs=True)
+        else:
+            model.model.__class__ = Flipping
+    assert_same_step(*models, tokens(), attention_mask=(torch.arange(37) > 4).expand(2, -1))
+    assert list(report(models[0]).left) == [("attention", "a hook or a wrapper on the base model may use the masks")]
+
+
+@LEVEL_1
+def test_heads_may_be_ablated_in_place():
+    models = twins()
+    for model in models:
+        model.get_submodule(LAYER + "self_attn.o_a_proj").register_forward_pre_hook(lambda _, each: each[0].mul_(0.5))
+    assert_same_step(*models, tokens())
 
 
 # Those whose work their parent does, and one of each other kind.
@@ -158,7 +226,7 @@ def test_a_hook_or_a_wrapper_on_any_child_is_heeded(name, kind, is_first):
 @LEVEL_1
 def test_a_hook_may_edit_the_mask():
     def hide_a_token(module, arguments, keywords):
-        keywords["attention_mask"]["sliding_attention"][..., 5] = -torch.inf
+        dict(keywords["attention_mask"])["sliding_attention"][..., 5] = -torch.inf
 
     models = twins()
     for model in models:

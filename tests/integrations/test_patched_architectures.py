@@ -79,6 +79,33 @@ def test_names_and_signatures_stay(name):
     assert list(map(described, patched.modules())) == list(map(described, plain.modules()))
 
 
+def test_a_setting_that_changes_after_the_patch_is_heeded():
+    models = twins_of("qwen3_moe")
+    for model in models:
+        model.model.layers[2].mlp.gate.norm_topk_prob = False
+    assert_same_step(*models, tokens(2, 21))
+    assert report(models[0]).left == {("routing", "the weights are not normalized"): ["model.layers.2.mlp.gate"]}
+
+
+@pytest.mark.parametrize("name", ["eager_attention_forward", "rotate_half"])
+def test_a_function_that_is_replaced_in_transformers_is_heeded(name, monkeypatch):
+    def replacement(*arguments, **keywords):
+        result = inner(*arguments, **keywords)
+        return (result[0] / 2, None) if isinstance(result, tuple) else result / 2
+
+    models, modeling = twins_of("llama", "eager"), transformers.models.llama.modeling_llama
+    inner = getattr(modeling, name)
+    monkeypatch.setattr(modeling, name, replacement)
+    assert_same_step(*models, tokens(2, 21))
+
+
+@pytest.mark.parametrize(("name", "role"), [("llama", "RoPE and dense attention"), ("qwen4_exp", "n-gram gate")])
+def test_a_patched_class_may_be_subclassed(name, role):
+    model = twins_of(name)[0]
+    patched = type(model.get_submodule(report(model).replaced[role][0]))
+    assert type("Own", (patched,), {"forward": print}).forward is print
+
+
 SDPA_CALLS = {
     "causal": {},
     "not causal": {"is_causal": False},

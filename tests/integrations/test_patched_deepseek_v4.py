@@ -1,5 +1,6 @@
 """A patched DeepSeek-V4 computes what the plain one does, however it is called."""
 
+import contextlib
 import copy
 from functools import partial
 
@@ -9,6 +10,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from cann_ops_tilelang import cross_entropy_forward
 from cann_ops_tilelang.evaluation.compare import diff
 
 from ..gradients import assert_all_close
@@ -184,6 +186,63 @@ def test_the_largest_activations_are_not_kept(monkeypatch):
     model.model.layers[2].self_attn.q_b_proj.weight.detach().add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+def test_recomputed_queries_have_their_bias():
+    models = twins()
+    for model in models:
+        model.model.layers[0].self_attn.q_b_proj.bias = torch.nn.Parameter(torch.linspace(-1, 1, 64))
+    assert_same_step(*models, tokens())
+
+
+@pytest.mark.parametrize("call", ["usual", "with a hook on the head", "with hooks on saved tensors"])
+def test_the_logits_may_be_edited_before_the_backward(call):
+    ids, gradients = tokens(), []
+    for model in twins():
+        if "head" in call:
+            model.lm_head.register_forward_hook(lambda _, __, logits: logits.mul_(3))
+        with torch.autograd.graph.save_on_cpu() if "saved" in call else contextlib.nullcontext():
+            output = model(ids, labels=ids)
+        output.logits.div_(2)
+        gradients += torch.autograd.grad(output.loss, model.model.embed_tokens.weight)
+    assert diff(*gradients) < 1e-8
+
+
+def test_the_loss_makes_no_copy_of_the_logits(monkeypatch):
+    def watched(rows, *others, **options):
+        addresses.append(rows.data_ptr())
+        return cross_entropy_forward(rows, *others, **options)
+
+    addresses, ids = [], tokens()
+    monkeypatch.setattr("cann_ops_tilelang.integrations.transformers.parts.loss.cross_entropy_forward", watched)
+    logits = twins()[0](ids, labels=ids).logits
+    assert (addresses, vars(logits)) == ([logits.data_ptr()], {})
+
+
+def test_torch_func_gives_the_same_gradients():
+    def gradient(model):
+        def loss(weight):
+            return torch.func.functional_call(model, {"model.embed_tokens.weight": weight}, ids, {"labels": ids}).loss
+
+        return torch.func.grad(loss)(model.model.embed_tokens.weight.detach())
+
+    ids = tokens()
+    assert diff(*map(gradient, twins())) < 1e-8
+
+
+@torch.no_grad()
+def test_a_cache_from_inference_mode_serves_outside_it():
+    ids, logits = tokens(), []
+    for model in twins():
+        with torch.inference_mode():
+            cache = model.eval()(ids[:, :28], use_cache=True).cache
+        logits.append([model(each, cache=cache).logits for each in ids[:, 28:31].split(1, 1)])
+    close(*logits)
+
+
+def test_a_mask_of_the_wrong_length_is_refused():
+    with pytest.raises(RuntimeError, match="must match"):
+        twins()[0](tokens(), torch.ones(2, 40), use_cache=False)
 
 
 def test_a_graph_may_be_kept_for_a_second_backward():

@@ -132,7 +132,8 @@ class Gradient:
         for position, gradient in zip(self._kernel.tensors.values(), _as_tuple(found), strict=True):
             if gradient is not None and ctx.needs_input_grad[position]:
                 if may_be_differentiated():
-                    gradient = FinalGradient.apply(self._kernel.name, gradient, *grads, *saved)
+                    given = [grad for grad in grads if grad is not None]  # a result of integers has none
+                    gradient = FinalGradient.apply(self._kernel.name, gradient, *given, *saved)
                 gradients[position] = gradient
         return tuple(gradients)
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch
 
 from cann_ops_tilelang.integrations.transformers import survey
-from cann_ops_tilelang.integrations.transformers.parts import base, loss, products
+from cann_ops_tilelang.integrations.transformers.parts import base, head, loss, products
 from cann_ops_tilelang.integrations.transformers.parts.base import Part, plain_class
 from cann_ops_tilelang.integrations.transformers.parts.connections import Connections
 from cann_ops_tilelang.integrations.transformers.warming.foresight import foresee
@@ -33,9 +33,9 @@ def patch(model: _Model, *, keep_logits: bool = True) -> _Model:
         raise TypeError(f"keep_logits must be a bool, got {type(keep_logits).__name__}")
     places = list(survey.places(model))
     if all(plain_class(place.part) is torch.nn.Linear for place in places):
-        raise ValueError(
-            f"{type(model).__name__} has no layer to patch; those of {', '.join(survey.ARCHITECTURES)} are known"
-        )
+        known = f"those of {', '.join(survey.ARCHITECTURES)} are known"
+        reason = f"for any but deepseek_v4 {survey.TOO_OLD}" if survey.TOO_OLD else known
+        raise ValueError(f"{type(model).__name__} has no layer to patch; {reason}")
     for name, _, part, obstacle in places:
         if obstacle == survey.WRAPPED and issubclass(part, Connections):
             raise ValueError(f"{name or 'the model'} is subclassed or has its own forward; patch before wrapping it")
@@ -46,9 +46,9 @@ def patch(model: _Model, *, keep_logits: bool = True) -> _Model:
     for _, module, obstacle in survey.language_models(model):
         if not obstacle:
             module.loss_function = loss.causal_loss
-            if type(head := module.get_output_embeddings()) in (products.Linear, loss.Linear):
-                _change_class(head, products.Linear if keep_logits else loss.Linear)
-    for module, hook, reader in _hooked(model):
+            if type(linear := module.get_output_embeddings()) in (products.Linear, head.Linear, loss.Linear):
+                _change_class(linear, head.Linear if keep_logits else loss.Linear)
+    for module, (hook, reader, _) in survey.hooked(model):
         is_understood = all(isinstance(each, Part) for each in module.modules() if isinstance(each, reader))
         if is_understood and hook not in module._forward_pre_hooks.values():
             module.register_forward_pre_hook(hook, with_kwargs=True)
@@ -72,7 +72,7 @@ def unpatch(model: _Model) -> _Model:
     for module in model.modules():
         if vars(module).get("_loss_function") is loss.causal_loss:
             del module._loss_function
-    for module, hook, _ in _hooked(model):
+    for module, (hook, _, _) in survey.hooked(model):
         for key in [key for key, each in module._forward_pre_hooks.items() if each is hook]:
             del module._forward_pre_hooks[key], module._forward_pre_hooks_with_kwargs[key]
     return model
@@ -83,11 +83,3 @@ def _change_class(module: Any, kind: Any) -> None:
     module.__class__ = kind
     for name in bound:
         setattr(module, name, MethodType(kind.forward, module))
-
-
-def _hooked(model: torch.nn.Module) -> list[tuple[Any, Any, type]]:
-    """Return the modules that an architecture has a hook for, each with that and the class that reads its result."""
-    hooks = {
-        kind: entry for own in survey.architectures(model) for kind, entry in getattr(own, "PRE_HOOKS", {}).items()
-    }
-    return [(module, *entry) for module in model.modules() for kind, entry in hooks.items() if isinstance(module, kind)]

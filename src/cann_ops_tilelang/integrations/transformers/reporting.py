@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import torch
 
 from cann_ops_tilelang.integrations.transformers import survey
-from cann_ops_tilelang.integrations.transformers.parts.base import Part
+from cann_ops_tilelang.integrations.transformers.parts.base import Part, plain_class
 from cann_ops_tilelang.integrations.transformers.parts.loss import causal_loss
 from cann_ops_tilelang.runtime import check
 
@@ -35,8 +35,14 @@ def report(model: torch.nn.Module) -> Report:
     """Return which modules run on this library's kernels, on the devices and in the dtypes that they now have."""
     survey.require_module(model)
     found = Report()
+    hindered: dict[object, str] = {}
+    for owner, (hook, reader, hindrance) in survey.hooked(model):
+        is_hooked = hook in owner._forward_pre_hooks.values()
+        reason = hindrance(owner) if is_hooked else "it is not patched in all layers, or not through their model"
+        hindered |= {each: reason for each in owner.modules() if isinstance(each, reader)}
     for name, module, part, obstacle in survey.places(model):
-        reason = _unsuited(module, part) if isinstance(module, Part) else obstacle or _UNPATCHED
+        is_patched = isinstance(module, Part)
+        reason = (_unsuited(module, part) or hindered.get(module, "")) if is_patched else obstacle or _UNPATCHED
         found._add(part.role, name, reason)
     for name, module, obstacle in survey.language_models(model):
         found._add("loss", name, "" if vars(module).get("_loss_function") is causal_loss else obstacle or _UNPATCHED)
@@ -50,4 +56,6 @@ def _unsuited(module: Part, part: type[Part]) -> str:
     for parameter in module.parameters(recurse=False):
         if parameter.dtype not in check.ACTIVATIONS:
             return f"it has no kernel for {parameter.dtype}"
-    return ""
+    if plain_class(part).forward is not part.original_forward:
+        return survey.WRAPPED
+    return part.obstacle(module) or module.hindrance()

@@ -1,7 +1,6 @@
 """Which modules of a model have a patched class, and what stands in the way of some."""
 
 import importlib
-import inspect
 import pkgutil
 from collections.abc import Iterator
 from types import ModuleType
@@ -14,16 +13,15 @@ from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 
 from cann_ops_tilelang.integrations.transformers import models
 from cann_ops_tilelang.integrations.transformers.parts import products
-from cann_ops_tilelang.integrations.transformers.parts.base import Part, plain_class, reaches_class
+from cann_ops_tilelang.integrations.transformers.parts.base import Part, PreHook, plain_class, reaches_class
 from cann_ops_tilelang.integrations.transformers.parts.connections import Connections
 from cann_ops_tilelang.integrations.transformers.parts.loss import causal_loss
 
 ARCHITECTURES = tuple(each.name for each in pkgutil.iter_modules(models.__path__))
 WRAPPED = "it is subclassed or has its own forward"
 
-_AUTHORS = "transformers", "torch", "kernels"  # transformers decorates with the last, if it is installed
 _OLDEST = "5.27"
-_TOO_OLD = f"it needs transformers {_OLDEST} or later" if Version(transformers.__version__) < Version(_OLDEST) else ""
+TOO_OLD = f"it needs transformers {_OLDEST} or later" if Version(transformers.__version__) < Version(_OLDEST) else ""
 
 
 class Place(NamedTuple):
@@ -45,6 +43,8 @@ def architectures(model: torch.nn.Module) -> list[ModuleType]:
     """Return our modules for the architectures that a model has classes of."""
     homes = {kind.__module__ for own in set(map(type, model.modules())) for kind in own.__mro__}
     names = [name for name in ARCHITECTURES if f"transformers.models.{name}.modeling_{name}" in homes]
+    if TOO_OLD:  # the others lack classes that we name
+        names = [name for name in names if name == "deepseek_v4"]
     return [importlib.import_module(f"{models.__name__}.{name}") for name in names]
 
 
@@ -69,16 +69,15 @@ def places(model: torch.nn.Module) -> Iterator[Place]:
 
 def _obstacle(module: Any, part: type[Part]) -> str:
     kind = type(module)
-    if kind is not plain_class(part) or not _is_original(kind.forward) or not reaches_class(module):
+    if kind is not plain_class(part) or kind.forward is not part.original_forward or not reaches_class(module):
         return WRAPPED
-    return (_TOO_OLD if not issubclass(part, Connections) else "") or part.obstacle(module)
+    return (TOO_OLD if not issubclass(part, Connections) else "") or part.obstacle(module)
 
 
-def _is_original(function: Any) -> bool:
-    """Tell whether nobody has replaced or decorated a forward in its class."""
-    if not inspect.isfunction(function) or function.__globals__["__name__"].partition(".")[0] not in _AUTHORS:
-        return False
-    return not hasattr(function, "__wrapped__") or _is_original(function.__wrapped__)
+def hooked(model: torch.nn.Module) -> list[tuple[Any, PreHook]]:
+    """Return the modules that an architecture has a hook for, each with that."""
+    hooks = {kind: hook for own in architectures(model) for kind, hook in getattr(own, "PRE_HOOKS", {}).items()}
+    return [(module, hook) for module in model.modules() for kind, hook in hooks.items() if isinstance(module, kind)]
 
 
 def language_models(model: torch.nn.Module) -> Iterator[tuple[str, Any, str]]:
@@ -87,4 +86,4 @@ def language_models(model: torch.nn.Module) -> Iterator[tuple[str, Any, str]]:
         is_model = isinstance(module, transformers.PreTrainedModel) and isinstance(module, transformers.GenerationMixin)
         if is_model and LOSS_MAPPING.get(module.loss_type, ForCausalLMLoss) is ForCausalLMLoss:
             is_own = vars(module).get("_loss_function", causal_loss) is not causal_loss
-            yield name, module, "it has its own loss function" if is_own else _TOO_OLD
+            yield name, module, "it has its own loss function" if is_own else TOO_OLD

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from cann_ops_tilelang.attention.operands import WIDEST_SPAN_HEAD
 from cann_ops_tilelang.attention.span_attention import span_attention_forward
@@ -17,7 +16,7 @@ from cann_ops_tilelang.integrations.transformers.parts.base import (
     Part,
     fits,
     is_on_cpu,
-    plain_class,
+    is_original,
     with_globals,
 )
 from cann_ops_tilelang.nn.functional import rope
@@ -32,18 +31,17 @@ _FEWEST_QUERIES = 16  # they lie along a vector
 class DenseAttention(Part):
     role = "RoPE and dense attention"
 
-    def __init_subclass__(cls) -> None:
-        super().__init_subclass__()
-        forward = plain_class(cls).forward
-        names = inspect.unwrap(forward).__globals__
+    @classmethod
+    def forward_for(cls, plain: Forward, **options: Any) -> Forward:
+        names = inspect.unwrap(plain).__globals__
         own = {name: functools.partial(_rotate, names, name) for name in _ROTATIONS if name in names}
-        cls.forward = with_globals(forward, **own, ALL_ATTENTION_FUNCTIONS=_Functions())
+        return with_globals(plain, **own, ALL_ATTENTION_FUNCTIONS=_Functions(names))
 
 
 def _rotate(names: dict[str, Any], name: str, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
     """Take `(batch, heads, tokens, D)`, and angles `(batch or 1, tokens, D)` whose halves are equal."""
     plain, half = names[name], cos.shape[-1] // 2
-    is_replaced = not plain.__module__.startswith("transformers.")
+    is_replaced = not (is_original(plain) and is_original(names["rotate_half"]))
     if is_replaced or not (fits(q, k) and cos.ndim == 3 and q.shape[-2:] == cos.shape[1:]) or needs_gradient(cos, sin):
         return plain(q, k, cos, sin)
     table = torch.cat([cos[..., :half], sin[..., :half]], -1).float()
@@ -63,8 +61,12 @@ def rotate(x: Tensor, table: Tensor, interleaved: bool) -> Tensor:
 class _Functions:
     """Stands in for transformers' registry of attention functions."""
 
-    def get_interface(self, name: str, default: Forward) -> Forward:
-        function = ALL_ATTENTION_FUNCTIONS.get_interface(name, default)
+    def __init__(self, names: dict[str, Any]) -> None:
+        self._names = names
+
+    def get_interface(self, name: str, _: Forward) -> Forward:
+        """The default that it is given comes from a copy of the module's names, and may have been replaced since."""
+        function = self._names["ALL_ATTENTION_FUNCTIONS"].get_interface(name, self._names["eager_attention_forward"])
         if name == "sdpa" and function is sdpa_attention_forward:
             return _attend
         return functools.partial(_widened, function) if name == "eager" else function
@@ -93,7 +95,8 @@ def _spans(mask: Tensor | None, is_causal: bool, tokens: int, rows: int) -> Tens
             min=0 if is_causal else rows, max=rows
         )
         return torch.stack([torch.zeros_like(ends), ends], -1)
-    if mask.dtype != torch.bool or mask.shape[1:] != (1, tokens, rows) or torch.compiler.is_compiling():
+    is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+    if mask.dtype != torch.bool or mask.shape[1:] != (1, tokens, rows) or is_traced:
         return None
     seen = mask[:, 0]
     starts = seen[..., 1:] > seen[..., :-1]

@@ -2,12 +2,13 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import FunctionType, MethodType
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.modules import module as every_module
 
 from cann_ops_tilelang import config
 from cann_ops_tilelang.runtime import check
@@ -16,6 +17,15 @@ Forward = Callable[..., Any]
 
 FORWARDS = "forward", "_old_forward"
 """Where an instance may hold its class's forward. accelerate's hooks call the second."""
+
+# transformers decorates with `kernels`, if that is installed.
+_AUTHORS = "transformers", "torch", "accelerate", "kernels", "cann_ops_tilelang"
+_GLOBAL_HOOKS = (
+    every_module._global_forward_hooks,
+    every_module._global_forward_pre_hooks,
+    every_module._global_backward_hooks,
+    every_module._global_backward_pre_hooks,
+)
 
 
 class Part(torch.nn.Module):
@@ -28,15 +38,57 @@ class Part(torch.nn.Module):
     role: ClassVar[str]
     """What the report calls it."""
     is_cpu_only: ClassVar[bool] = False
+    original_forward: ClassVar[Forward | None]
+    """That of the plain class, unless somebody had replaced it. Only this one do we stand in for."""
 
     if TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Any: ...
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__()
+        plain = plain_class(cls)
+        # FSDP, parametrizations and users subclass patched classes in turn.
+        if not (issubclass(plain, Part) or hasattr(cls, "original_forward")):
+            cls.original_forward = plain.forward if is_original(plain.forward) else None
+            own = cls.forward_for(plain.forward, **options) if cls.original_forward else cls.forward
+            cls.forward = _unless_replaced(own, plain, cls.original_forward)
+
+    @classmethod
+    def forward_for(cls, plain: Forward, **options: Any) -> Forward:
+        """Return the forward of a patched class, for a part that makes it from the plain one."""
+        return cls.forward
+
     @classmethod
     def obstacle(cls, module: Any) -> str:
         """Say why a plain module must stay as it is."""
         return ""
+
+    def hindrance(self) -> str:
+        """Say why a patched module runs the plain way for now."""
+        return ""
+
+
+class PreHook(NamedTuple):
+    """What a model gets whose class must stay."""
+
+    function: Forward
+    reader: type
+    """The class of the modules within, which must all be patched to understand its result."""
+    hindrance: Callable[[Any], str]
+    """Says why it does nothing for a model."""
+
+
+def _unless_replaced(own: Forward, plain: Any, original: Forward | None) -> Forward:
+    """Return a forward that gives way to one which is put into the plain class, whenever that happens."""
+
+    def forward(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        current = plain.forward
+        return (own if current is original else current)(self, *arguments, **keywords)
+
+    # Dynamo compiles one piece of code only a few times.
+    forward.__code__ = forward.__code__.replace(co_name=plain.__name__)
+    return functools.update_wrapper(forward, own)
 
 
 def plain_class(patched: type) -> Any:
@@ -57,12 +109,39 @@ def is_on_cpu(tensor: Tensor) -> bool:
     return tensor.is_cpu and config.thread_state.simulated is None
 
 
+def is_original(function: Any) -> bool:
+    """Tell whether nobody has replaced or decorated a function or a method of transformers."""
+    if isinstance(function, torch.nn.Module):  # what `kernels` makes of a function
+        function = type(function).forward
+    if not isinstance(function, FunctionType) or not _is_known(function.__globals__.get("__name__")):
+        return False
+    return not hasattr(function, "__wrapped__") or is_original(function.__wrapped__)
+
+
+def _is_known(module_name: str | None) -> bool:
+    return module_name is not None and module_name.partition(".")[0] in _AUTHORS
+
+
+def has_foreign(hooks: Iterable[Any]) -> bool:
+    """Tell whether any hook is a user's. FSDP's, a profiler's and those that record outputs need nothing from us."""
+    return not all(_is_known(getattr(hook, "__module__", None)) for hook in hooks)
+
+
+def is_wrapped(module: Any) -> bool:
+    """Tell whether a user's code, other than a hook of PyTorch's kind, sees a module's arguments and results."""
+    if (hook := module.__dict__.get("_hf_hook")) is not None and has_foreign([hook, *getattr(hook, "hooks", ())]):
+        return True
+    return not (reaches_class(module) and is_original(type(module).forward))
+
+
 def is_bare(module: Any, kind: type) -> bool:
     """Tell whether a child is of this class and nobody watches it, so that its parent may do its work unseen."""
     own = type(module)
     if not (own is kind or (isinstance(module, Part) and plain_class(own) is kind)):
         return False
     if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
+        return False
+    if not is_original(kind.forward) or any(hooks and has_foreign(hooks.values()) for hooks in _GLOBAL_HOOKS):
         return False
     if "forward" not in module.__dict__ or holds_class_forward(module, "forward"):
         return True

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers.activations import SiLUActivation
 
 from cann_ops_tilelang.integrations.transformers.parts import products
-from cann_ops_tilelang.integrations.transformers.parts.base import Part, fits, is_bare
+from cann_ops_tilelang.integrations.transformers.parts.base import Forward, Part, fits, is_bare, is_original
 from cann_ops_tilelang.integrations.transformers.parts.recomputing import recompute
 from cann_ops_tilelang.linear import grouped_linear
 from cann_ops_tilelang.nn.functional import moe_combine, moe_dispatch, swiglu
@@ -23,14 +23,15 @@ class _Gated(Part):
 
     @classmethod
     def obstacle(cls, module: Any) -> str:
-        if "act_fn" in module._modules and not isinstance(module.act_fn, (SiLUActivation, torch.nn.SiLU)):
-            return f"the activation is {type(module.act_fn).__name__}, not SiLU"
+        activation = module._modules.get("act_fn", module.__dict__.get("act_fn"))
+        if activation is not None and type(activation) not in (SiLUActivation, torch.nn.SiLU):
+            return f"the activation is {type(activation).__name__}, not SiLU"
         limit = getattr(module, cls.limit_name) if cls.limit_name else 1
         return "" if 0 < limit < torch.inf else f"the clamp is {limit}"
 
     def _is_swiglu(self) -> bool:
         activation = self._modules.get("act_fn")
-        return activation is None or is_bare(activation, SiLUActivation) or is_bare(activation, torch.nn.SiLU)
+        return not self.obstacle(self) and (activation is None or is_bare(activation, type(activation)))
 
     def _limit(self) -> float | None:
         return getattr(self, self.limit_name) if self.limit_name else None
@@ -50,10 +51,12 @@ class Mlp(_Gated):
 
 class Experts(_Gated):
     role, is_cpu_only = "experts", True
+    _apply_gate: ClassVar[Forward]
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         x, up, down = products.autocast(hidden_states), self.gate_up_proj, self.down_proj
         is_usual = self.config._experts_implementation in _USUAL_EXPERTS and "_apply_gate" not in self.__dict__
+        is_usual = is_usual and is_original(type(self)._apply_gate) and fits(down)
         if self._is_expert_parallel or not (is_usual and self._is_swiglu() and products.can_multiply(x, up)):
             return super().forward(hidden_states, top_k_index, top_k_weights)
         if x.dtype != up.dtype and not products.EMULATES_BFLOAT:  # the bf16 units need bf16 on both sides

@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers.integrations.accelerate import force_accelerate_hooks
 
 from cann_ops_tilelang.engram.engram_gate import BACKWARD_STREAMS
-from cann_ops_tilelang.integrations.transformers.parts.base import Part, called_like, fits, is_bare, plain_class
+from cann_ops_tilelang.integrations.transformers.parts.base import Forward, Part, called_like, fits, is_bare
 from cann_ops_tilelang.nn.functional import engram_gate
 
 
@@ -16,9 +16,9 @@ class NgramGate(Part):
 
     role = "n-gram gate"
 
-    def __init_subclass__(cls, modeling: Any, norm: type) -> None:
-        super().__init_subclass__()
-        plain = plain_class(cls).forward
+    @classmethod
+    def forward_for(cls, plain: Forward, **options: Any) -> Forward:
+        modeling, norm = options["modeling"], options["norm"]
 
         @called_like(plain)
         def forward(self: Any, **arguments: Any) -> Tensor:
@@ -28,7 +28,7 @@ class NgramGate(Part):
             arguments.setdefault("cache", arguments.pop("past_key_values", None))
             return _forward(self, modeling, **arguments)
 
-        cls.forward = forward
+        return forward
 
     @classmethod
     def obstacle(cls, module: Any) -> str:

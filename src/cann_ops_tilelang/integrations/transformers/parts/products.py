@@ -42,6 +42,12 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return torch.nn.functional.linear(x, weight, bias)
 
 
+def linear_again(shape: torch.Size, dtype: torch.dtype, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Repeat a call of `linear` whose result had this dtype, with autocast as it was then."""
+    with torch.autocast(x.device.type, dtype, enabled=not dtype == x.dtype == weight.dtype):
+        return linear(x, weight, bias).view(shape)
+
+
 def by_group(x: Tensor, groups: int, product: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
     """Multiply `(..., groups, K)` by one weight for each group. `product` takes rows and ends as the experts' do."""
     rows = x.reshape(-1, groups, x.shape[-1]).transpose(0, 1)

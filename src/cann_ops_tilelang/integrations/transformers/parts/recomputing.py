@@ -8,20 +8,31 @@ import torch
 from torch import Tensor
 
 
-def recompute(result: Tensor, kept: Tensor, recipe: Callable[..., Tensor], *sources: Tensor | None) -> None:
+def recompute(
+    result: Tensor, kept: Tensor, recipe: Callable[..., Tensor], *sources: Tensor | None, only_if_edited: bool = False
+) -> None:
     """Have the operator that returned `result` drop its input `kept`, and get that from `recipe(*sources)` when due.
 
-    A compiler, `torch.func` and hooks on saved tensors, such as checkpointing's, have their own say in what is kept.
+    With `only_if_edited` it is kept, and the recipe serves only if somebody has since written to it.
     """
-    if torch.compiler.is_compiling() or result.grad_fn is None or torch._C._are_functorch_transforms_active():
+    if not can_recompute() or result.grad_fn is None or type(result) is not Tensor:
         return
     node: Any = result.grad_fn
-    if torch._C._autograd._top_saved_tensors_default_hooks(False) is not None or type(result) is not Tensor:
-        return
-    versions = [None if each is None else each._version for each in sources]
+    packed = recipe, sources, _versions(sources), kept.detach() if only_if_edited else None, kept._version
     for tensor, slot in zip(node.saved_tensors, node._raw_saved_tensors, strict=True):
         if tensor is kept:
-            slot.register_hooks(partial(_pack, (recipe, sources, versions)), _unpack)
+            slot.register_hooks(partial(_pack, packed), _unpack)
+
+
+def can_recompute() -> bool:
+    """A compiler, `torch.func` and hooks on saved tensors, such as checkpointing's, have their say in what is kept."""
+    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+        return False
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is None
+
+
+def _versions(sources: tuple[Tensor | None, ...]) -> list[int | None]:
+    return [None if each is None else each._version for each in sources]
 
 
 def _pack(packed: Any, _: Tensor) -> Any:
@@ -30,7 +41,9 @@ def _pack(packed: Any, _: Tensor) -> Any:
 
 @torch.no_grad()
 def _unpack(packed: Any) -> Tensor:
-    recipe, sources, versions = packed
-    if versions != [None if each is None else each._version for each in sources]:
+    recipe, sources, versions, kept, version = packed
+    if kept is not None and kept._version == version:
+        return kept
+    if versions != _versions(sources):
         raise RuntimeError("a tensor that the backward needs has been modified by an inplace operation")
     return recipe(*sources)

@@ -24,12 +24,15 @@ class Router(Part):
         is_large = module.top_k > MOST_TOPK or module.num_experts > min(EXPERTS.cpu, EXPERTS.ascend, EXPERTS.cuda)
         return "too many experts" if is_large else ""
 
+    def _can_route(self, x: Tensor) -> bool:
+        return fits(x, self.weight) and not self.obstacle(self)
+
 
 class SoftmaxRouter(Router):
     """Qwen's."""
 
     def forward(self, hidden_states: Tensor) -> Routes:
-        if not fits(hidden_states, self.weight):
+        if not self._can_route(hidden_states):
             return super().forward(hidden_states)
         logits = linear(hidden_states.reshape(-1, self.hidden_dim), self.weight)
         experts, weights = moe_route(logits, self.top_k, scoring_func="softmax")
@@ -47,7 +50,7 @@ class GroupedRouter(Router):
         return "the groups are too many or too small" if is_odd else super().obstacle(module)
 
     def forward(self, hidden_states: Tensor) -> Routes:
-        if not fits(hidden_states, self.weight):
+        if not self._can_route(hidden_states):
             return super().forward(hidden_states)
         logits = linear(hidden_states.reshape(-1, self.hidden_dim).float(), self.weight.float())
         experts, weights = moe_route(

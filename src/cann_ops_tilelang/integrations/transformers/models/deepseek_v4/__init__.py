@@ -5,13 +5,12 @@ from typing import Any
 from torch import Tensor
 from transformers.models.deepseek_v4 import modeling_deepseek_v4 as plain
 
+from cann_ops_tilelang.integrations.transformers.models.deepseek_v4 import window
 from cann_ops_tilelang.integrations.transformers.models.deepseek_v4.attention import DeepseekV4Attention  # noqa: F401
-from cann_ops_tilelang.integrations.transformers.models.deepseek_v4.window import replace_mask
 from cann_ops_tilelang.integrations.transformers.parts import base, connections, feed_forward, norms, products, routers
 from cann_ops_tilelang.nn.functional import mhc_post, moe_route
 
-PRE_HOOKS = {plain.DeepseekV4Model: (replace_mask, plain.DeepseekV4Attention)}
-"""For a class: its hook, and the class of the modules within that must all be patched to understand that."""
+PRE_HOOKS = {plain.DeepseekV4Model: base.PreHook(window.replace_mask, plain.DeepseekV4Attention, window.hindrance)}
 
 _SCORES = {"Sigmoid": "sigmoid", "SqrtSoftplusActivation": "sqrtsoftplus"}
 
@@ -39,8 +38,7 @@ class _Router(routers.Router):
         return super().obstacle(module) if kind in _SCORES else f"the scores are {kind}"
 
     def _can_route(self, x: Tensor) -> bool:
-        kind = type(self.score_fn)
-        return base.fits(x, self.weight) and kind.__name__ in _SCORES and base.is_bare(self.score_fn, kind)
+        return super()._can_route(x) and base.is_bare(self.score_fn, type(self.score_fn))
 
     def _route(self, x: Tensor, **choice: Any) -> routers.Routes:
         logits, scores = products.linear(x.reshape(-1, self.hidden_dim), self.weight), type(self.score_fn).__name__

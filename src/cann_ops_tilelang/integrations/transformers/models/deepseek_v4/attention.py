@@ -5,13 +5,23 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.modules.module import _global_forward_hooks
 from transformers.models.deepseek_v4 import modeling_deepseek_v4 as plain
 
 from cann_ops_tilelang.attention.operands import WIDEST_HEAD
 from cann_ops_tilelang.integrations.transformers.models.deepseek_v4 import compression
 from cann_ops_tilelang.integrations.transformers.models.deepseek_v4.window import DENSE, INDICES, Masks
 from cann_ops_tilelang.integrations.transformers.parts import products
-from cann_ops_tilelang.integrations.transformers.parts.base import Part, called_like, fits, is_bare, is_on_cpu
+from cann_ops_tilelang.integrations.transformers.parts.base import (
+    Part,
+    called_like,
+    fits,
+    has_foreign,
+    is_bare,
+    is_on_cpu,
+    is_wrapped,
+    reaches_class,
+)
 from cann_ops_tilelang.integrations.transformers.parts.recomputing import recompute
 from cann_ops_tilelang.nn.functional import sparse_attention
 from cann_ops_tilelang.nn.functional.common import needs_gradient
@@ -24,6 +34,12 @@ class DeepseekV4Attention(Part, plain.DeepseekV4Attention):
     def obstacle(cls, module: Any) -> str:
         sizes = module.head_dim, module.config.index_head_dim
         return "the head size is odd or too large" if any(size % 2 or size > WIDEST_HEAD for size in sizes) else ""
+
+    def hindrance(self) -> str:
+        if is_wrapped(self) or has_foreign([*self._forward_hooks.values(), *_global_forward_hooks.values()]):
+            return "a hook or a wrapper may read its weights"
+        is_usual = self.compressor is None or compression.is_usual(self.compressor)
+        return "" if is_usual else "its compressor or its indexer has a hook or a wrapper"
 
     @called_like(plain.DeepseekV4Attention.forward)
     def forward(self, hidden_states: Tensor, attention_mask: Any, **keywords: Any) -> tuple[Tensor, Tensor | None]:
@@ -38,8 +54,7 @@ class DeepseekV4Attention(Part, plain.DeepseekV4Attention):
     def _can_attend(self, x: Tensor, cos: Tensor, sin: Tensor) -> bool:
         if (self.training and self.attention_dropout) or needs_gradient(cos, sin) or not cos.numel():
             return False
-        is_usual = self.compressor is None or compression.is_usual(self.compressor)
-        return is_usual and is_on_cpu(x) and fits(products.autocast(x), self.sinks)
+        return not self.hindrance() and is_on_cpu(x) and fits(products.autocast(x), self.sinks)
 
     def _attend(
         self,
@@ -74,12 +89,11 @@ class DeepseekV4Attention(Part, plain.DeepseekV4Attention):
         out = sparse_attention(
             q, kv.to(q.dtype), indices, self.sinks, scale=self.scaling, cos_sin=table, norm_eps=norm_eps
         )
-        if out.requires_grad and norm_eps is not None and is_bare(self.q_b_proj, torch.nn.Linear):
-            recompute(out, q, partial(_queries, q.shape), q_residual.to(q.dtype), self.q_b_proj.weight)
+        if out.requires_grad:
+            # The queries are a layer's largest activation, and come from one of its smallest.
+            if norm_eps is not None and is_bare(self.q_b_proj, torch.nn.Linear):
+                recipe = partial(products.linear_again, q.shape, q.dtype)
+                recompute(out, q, recipe, q_residual, self.q_b_proj.weight, self.q_b_proj.bias)
+            if has_foreign(self.o_a_proj._forward_pre_hooks.values()) or not reaches_class(self.o_a_proj):
+                out = out.clone()  # the backward needs it, and this is where heads are ablated in place
         return self.o_b_proj(self.o_a_proj(out.view(*x.shape[:2], self.config.o_groups, -1)).flatten(2))
-
-
-def _queries(shape: torch.Size, q_residual: Tensor, weight: Tensor) -> Tensor:
-    """The queries are a layer's largest activation, and come from one of its smallest."""
-    with torch.autocast("cpu", enabled=q_residual.dtype != weight.dtype):
-        return products.linear(q_residual, weight).view(shape)

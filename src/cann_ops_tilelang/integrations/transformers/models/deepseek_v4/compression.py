@@ -83,7 +83,7 @@ def _entries(
     """Pool the tokens for a compressor or an indexer, and return all of its entries so far."""
     values, gates, layer = module.kv_proj(x), module.gate_proj(x), module.layer_idx
     tail = None if cache is None else cache.get_compression_tail(layer, name=name)
-    if tail is not None and places is not None:
+    if tail is not None and places is not None and (torch.is_inference_mode_enabled() or not tail.is_inference()):
         token = torch.cat([values, gates], -1)[:, 0]
         if len(set(places)) == 1:
             tail[:, places[0]] = token
@@ -96,8 +96,9 @@ def _entries(
         pooled, positions, tail = _pool(values, gates, bias, counts, overlap, wants_tail=cache is not None)
     else:
         pooled, positions, tail, groups = plain.compress_kv(values, gates, bias, counts, tail, overlap)
+    pooled = module.kv_norm(pooled)
     table = table_of(*module.rotary_emb(pooled, position_ids=positions, layer_type="compress"))
-    entries = rotate_end(module.kv_norm(pooled)[:, :, None], table)[:, :, 0]
+    entries = rotate_end(pooled[:, :, None], table)[:, :, 0]
     if cache is None:
         return entries
     options = {"group_size": module.compress_rate, "name": name, "tail": tail, "groups": groups}

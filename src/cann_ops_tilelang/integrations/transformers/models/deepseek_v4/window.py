@@ -13,12 +13,18 @@ from torch import Tensor
 from transformers import masking_utils
 from transformers.models.deepseek_v4 import modeling_deepseek_v4 as plain
 
-from cann_ops_tilelang.integrations.transformers.parts.base import is_on_cpu, reaches_class
+from cann_ops_tilelang.integrations.transformers.parts.base import has_foreign, is_on_cpu, is_original, is_wrapped
 from cann_ops_tilelang.runtime import check
 
 INDICES, DENSE = "sliding_indices", "sliding_attention"
 _KEYS = "sliding_keys"
 _NAME = "cann_ops_tilelang_window"
+# The functions of transformers' module whose work sparse attention does.
+_BYPASSED = (
+    *("eager_attention_forward", "repeat_kv", "apply_rotary_pos_emb", "rotate_half", "build_selection_mask"),
+    *("compress_kv", "prepare_compression_groups", "select_compression_indices", "select_topk_indices"),
+    *("create_sliding_window_causal_mask", "create_compression_mask"),
+)
 _PARAMETERS = list(inspect.signature(plain.DeepseekV4Model.forward).parameters)[1:]
 
 
@@ -43,25 +49,47 @@ class _Rule:
         self.sliding_window = sliding_window
 
 
+def hindrance(model: Any) -> str:
+    """Say why a model needs transformers' own masks, whatever its arguments."""
+    if model.config._attn_implementation != "eager" or "eager" in plain.ALL_ATTENTION_FUNCTIONS:
+        return "the model has its own attention function"
+    for name in _BYPASSED:
+        if not is_original(getattr(plain, name)):
+            return f"{name} has been replaced"
+    if is_wrapped(model) or has_foreign([*model._forward_pre_hooks.values(), *model._forward_hooks.values()]):
+        return "a hook or a wrapper on the base model may use the masks"
+    if any(map(_shows_keywords, model.layers)):
+        return "a hook or a wrapper on a layer may use the masks"
+    return ""
+
+
+def _shows_keywords(module: Any) -> bool:
+    """Tell whether a user's code sees the keywords of a layer or of its attention."""
+    hooks = [module._forward_pre_hooks[key] for key in module._forward_pre_hooks_with_kwargs]
+    hooks += [module._forward_hooks[key] for key in module._forward_hooks_with_kwargs]
+    attention = module._modules.get("self_attn")
+    return has_foreign(hooks) or is_wrapped(module) or (attention is not None and _shows_keywords(attention))
+
+
 def replace_mask(model: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     """Before a model's forward, give it `Masks` for its `attention_mask`, if sparse attention can honour the call."""
     given, config = dict(zip(_PARAMETERS, arguments, strict=False)) | keywords, model.config
     padding, embeddings, ids = given.get("attention_mask"), given.get("inputs_embeds"), given.get("input_ids")
     source: Any = ids if embeddings is None else embeddings
-    dtype = (model.embed_tokens.weight if embeddings is None else embeddings).dtype
+    dtype = (model if embeddings is None else embeddings).dtype
+    cache, positions = given.get("cache", given.get("past_key_values")), given.get("position_ids")
     if not (
         (padding is None or (isinstance(padding, Tensor) and padding.ndim == 2))
         and (ids is None) != (embeddings is None)
         and is_on_cpu(source)
         and dtype in check.ACTIVATIONS
-        and config._attn_implementation == "eager"
+        and (padding is None or cache is not None or padding.shape == source.shape[:2])
         and given.get("is_causal", getattr(config, "is_causal", True)) in (True, None)
         and not given.get("output_attentions", config.output_attentions)
-        and reaches_class(model)
+        and not hindrance(model)
     ):
         return None
 
-    cache, positions = given.get("cache", given.get("past_key_values")), given.get("position_ids")
     wants_cache = config.use_cache if given.get("use_cache") is None else given["use_cache"]
     if wants_cache and not (model.gradient_checkpointing and model.training and torch.is_grad_enabled()):
         positions = None  # transformers looks for packed sequences only where there is no cache
