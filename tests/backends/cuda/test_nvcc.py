@@ -29,7 +29,8 @@ def at_width(case, width):
     parameters |= {name: size for name, size in (("hidden", width), ("width", 4 * width)) if name in parameters}
     if parameters.get("group", 0) > 1024:
         parameters["group"] = width
-    return benchmark.with_tokens(Case(case.operator, dataclasses.replace(case.variant, parameters=parameters)), 3)
+    tokens = 3 * (parameters.get("sequences") or 1)
+    return benchmark.with_tokens(Case(case.operator, dataclasses.replace(case.variant, parameters=parameters)), tokens)
 
 
 kernel_of = functools.cache(cuda.Kernel)
