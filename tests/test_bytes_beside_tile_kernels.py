@@ -27,7 +27,7 @@ BESIDE_THE_LEAST = [
     ("cuda", name) for name in ("swiglu_forward_and_per_token_cast", "cast", "batched_transpose_weight_sf")
 ]
 BESIDE_ITS_KERNEL = [
-    *(("ascend", name) for name in ON_BOTH),
+    *(("ascend", name) for name in ON_BOTH if name != "moe_topk_gate"),  # its random numbers are not modelled
     *(("cuda", name) for name in ON_BOTH + ON_CUDA if ("cuda", name) not in BESIDE_THE_LEAST),
 ]
 

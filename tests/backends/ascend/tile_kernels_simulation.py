@@ -26,11 +26,7 @@ _DEVICE_DISPATCHED = ("cast_back", "per_block_cast_lossless", "per_token_cast_an
 _WITHOUT_SIMD = ("moe.sqrt_softplus", "quant.rstd")
 
 # What the simulator does not model, and what moves the same bytes in its place.
-_REPLACEMENTS = {
-    "#include <tl_templates/ascend/philox_rng.h>": "",
-    "ASC_LOCK_NON_BLOCK": "ASC_LOCK_BLOCK",
-    r"vrelu\((\w+),": r"vmaxs(\1, 0.0f,",
-}
+_REPLACEMENTS = {"ASC_LOCK_NON_BLOCK": "ASC_LOCK_BLOCK"}
 
 _pointed_to = []  # shared by all blocks, because TileKernels keeps its compiled kernels
 
