@@ -67,6 +67,27 @@ def test_other_threads_and_other_targets_are_not_simulated(tilelang, monkeypatch
 
 
 @pytest.mark.level(1)
+@pytest.mark.backend("cuda-sim")
+def test_a_tuned_function_takes_its_first_configuration_or_the_callers(tilelang):
+    import tilelang.language as T
+
+    @tilelang.autotune(configs=[{"threads": 32}, {"threads": 64}])
+    @tilelang.jit
+    def fill(threads=128):
+        @T.prim_func
+        def fill(y: T.Tensor((128,), "float32")):
+            with T.Kernel(1, threads=threads):
+                T.fill(y, 1)
+
+        return fill
+
+    with ops.simulate("cuda"):
+        assert "__launch_bounds__(32," in fill().get_kernel_source()
+        assert "__launch_bounds__(64," in fill(threads=64).get_kernel_source()
+    assert fill._tuner_cache == {}
+
+
+@pytest.mark.level(1)
 @pytest.mark.backend("ascend-sim")
 def test_two_ascend_kernels_run_in_order(tilelang):
     import tilelang.ascend.language as T

@@ -30,12 +30,12 @@ def run(sample):
 
 
 FAULTS = {
-    "past a tensor": (r"\(x \+ ", "(x + 4 + ", "bounds", "x", "thread 63 reads 16 bytes at 1024 of 1024"),
-    "before a tensor": (r"\(y \+ ", "(y + -4 + ", "bounds", "y", "thread 0 writes 16 bytes at -16"),
-    "past shared memory": (r"\(staged \+ (?=.* = \*)", "(staged + 4 + ", "bounds", "staged", "writes 16 bytes at 1024"),
-    "past an array": (r"\] = pack\[0\];", "] = pack[4];", "bounds", "pack", "byte 16 of an array of 16"),
-    "misaligned": (r"\(x \+ ", "(x + 2 + ", "alignment", "x", "16 bytes at an address that is 8 past"),
-    "no barrier": (BARRIER, "", "race", "staged", "which another thread reads with no barrier"),
+    "past a tensor": (r"\(x \+ ", "(x + 4 + ", "bounds", "x", r"thread 63 reads x\[256\] .* outside its 256 elements"),
+    "before a tensor": (r"\(y \+ ", "(y + -4 + ", "bounds", "y", r"thread 0 writes y\[-4\]"),
+    "past shared memory": (r"\(staged \+ (?=.* = \*)", "(staged + 4 + ", "bounds", "staged", r"writes staged\[256\]"),
+    "past an array": (r"\] = pack\[0\];", "] = pack[4];", "bounds", "pack", r"reads pack\[4\], outside its 4 elements"),
+    "misaligned": (r"\(x \+ ", "(x + 2 + ", "alignment", "x", r"16 bytes, but x\[2\] lies 8 past"),
+    "no barrier": (BARRIER, "", "race", "staged", r"writes staged\[128\], which thread 31 reads in line"),
     "a warp's barrier": (BARRIER, "__syncwarp();", "race", "staged", "no barrier between"),
     "some pass a barrier by": (BARRIER, r"if (threadIdx.x < 60) \g<0> else return;", "deadlock", None, "60 of 64"),
     "two barriers": (BARRIER, r"if (threadIdx.x < 9) {\n\g<0>\n} else {\n\g<0>\n}", "deadlock", None, "others at that"),
@@ -49,7 +49,14 @@ FAULTS = {
         None,
         "x.0. is wrong",
     ),
-    "an unknown function": (BARRIER, "tl::tma_store_arrive();", "unmodelled", None, "tma_store_arrive"),
+    "an unknown function": (BARRIER, "tl::cluster_sync();", "unmodelled", None, ": cluster_sync is not modelled\n"),
+    "a barrier for each warp": (
+        BARRIER,
+        "tl::__sync_thread_partial(1 + threadIdx.x / 32, 32);",
+        "race",
+        "staged",
+        "no barrier",
+    ),
     "inline PTX": (BARRIER, 'asm volatile("bar.sync 0;");', "unmodelled", None, "inline PTX"),
 }
 
@@ -87,9 +94,10 @@ def test_a_threads_integers_start_large_and_of_either_sign(run):
     assert (y[0, 0] > 2**30, y[0, 1] < -(2**30)) == (True, True)
 
 
-def test_an_asynchronous_copy_arrives_when_its_group_is_waited_for(run):
+def test_an_asynchronous_copy_may_be_read_once_its_group_is_waited_for(run):
     assert torch.equal(run(STAGING, COPY + "tl::cp_async_commit(); tl::cp_async_wait<1>();"), run(BARRIER, r"\g<0>"))
-    assert run(STAGING, COPY + "tl::cp_async_wait<1>();").isnan().all()
+    with pytest.raises(SimulatorFault, match="before the wait for the asynchronous copy"):
+        run(STAGING, COPY + "tl::cp_async_wait<1>();")
     with pytest.raises(SimulatorFault, match="no barrier between"):
         run(BARRIER, rf"\g<0> {COPY}")
 

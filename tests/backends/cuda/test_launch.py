@@ -25,7 +25,7 @@ def test_a_launch_is_recorded_with_its_counts(sample):
     (launch,) = record.launches
     assert (launch.name, "__syncthreads" in launch.source) == ("reverse_packs", True)
     moved = {"global_read_bytes": 3072, "global_written_bytes": 3072 + 24, "global_accesses": 3 * (2 * 64 + 2)}
-    assert launch.counts == {"blocks": 3, "threads": 64, "shared_bytes": 1024, **moved}
+    assert launch.counts == {"blocks": 3, "threads": 64, "shared_bytes": 1024, "matrix_instructions": 0, **moved}
 
 
 def test_an_empty_grid_is_an_error_as_on_a_gpu(sample):
@@ -64,7 +64,7 @@ def test_a_users_pipeline_and_copies_of_shared_tiles_run(sample):
     x = torch.randn(150, 128).bfloat16()
     with ops.simulate("cuda") as record:
         assert torch.equal(ops.simulate_kernel(sample("pipelined").definition.trace(), "cuda", -1)(x), 2 * x.float())
-    assert "cp_async_gs_conditional" in record.launches[0].source
+    assert "tma_load" in record.launches[0].source
 
 
 TOOLKIT_CONVERSIONS = """

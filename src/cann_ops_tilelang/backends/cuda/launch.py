@@ -110,7 +110,6 @@ simulated_target = lowering.target
 
 def simulated_function(prim_func: Any, out_idx: int | Sequence[int] | None, target: Any) -> Function:
     """Lower a user's function for the architecture of `target`."""
-    without_tma = {"tl.disable_warp_specialized": True, "tl.disable_tma_lower": True}  # which is not modelled
     with locks.tilelang:
-        lowered = lowering.lower_function(prim_func, signature.ORIGINS | without_tma, str(target.attrs["arch"]))
+        lowered = lowering.lower_function(prim_func, signature.ORIGINS, str(target.attrs["arch"]))
     return Function(prim_func, out_idx, lowered, Program)

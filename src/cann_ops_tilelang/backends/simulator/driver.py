@@ -79,7 +79,9 @@ class Program(ABC, Generic[_Lowered]):
             self._library = self.model.load_kernel(lowered.name, source, templates)
         except RuntimeError as error:
             # The compiler finds the instructions that the model does not declare.
-            line = re.search(rf"{SOURCE_NAME}:(\d+):\d+: +(?:error|required from|note: in instantiation)", str(error))
+            line = re.search(
+                rf"{SOURCE_NAME}:(\d+):\d+: +(?:(?:fatal )?error|required from|note: in instantiation)", str(error)
+            )
             if line is None:
                 raise
             place = lowered.source, int(line[1]), None, None
@@ -134,6 +136,8 @@ def _what_is_missing(compiler_output: str) -> str:
     error = compiler_output.partition("error: ")[2].partition("\n")[0].replace("‘", "'").replace("’", "'")
     if assertion := re.match(r"static.assert\w* failed(?: due to .*')?:? (.*)", error):
         return assertion[1]
+    if header := re.match(r"'?([\w./]+)(?:: No such file|' file not found)", error):
+        return f"the header {header[1]} is not modelled"
     if call := re.search(r"call (?:to|of overloaded) '([^(']+)", error):
         return f"{call[1]} is not modelled for these arguments"
     if name := re.search(r"(?:named|identifier|name) '(.+?)'", error) or re.match(

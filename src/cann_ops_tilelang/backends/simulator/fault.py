@@ -53,7 +53,8 @@ class SimulatorFault(RuntimeError):
         if self.origin:
             text += f"\n  {self.origin}"
         if self.line:
-            text += f"\n  line {self.line}: {self.source.splitlines()[self.line - 1].strip()[:_QUOTED_CHARACTERS]}"
+            code = self.source.splitlines()[self.line - 1].strip()
+            text += f"\n  generated line {self.line}: {code[:_QUOTED_CHARACTERS]}"
         return text
 
     def dump(self, buffer: str | None = None) -> str:

@@ -1,6 +1,7 @@
 """A user's TileLang function, with any number of kernels, as a callable on CPU tensors."""
 
 import linecache
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -25,6 +26,10 @@ class Function:
         self._kernels = {kernel.entry: kernel for kernel in lowering.kernels}
         self._new_program = new_program
         self._programs: dict[str, Program[Any]] = {}
+        # What TileLang adds itself has the line of the `def`.
+        definition = getattr(prim_func.span, "line", None)
+        first = min(lowering.origins, default=0)
+        self._origins = {line: at for line, at in lowering.origins.items() if at[1] != definition or line == first}
         self._body = host.body_of(lowering.artifact.host_mod)
 
         parameters = signature.describe_parameters(prim_func)
@@ -71,6 +76,15 @@ class Function:
 
     def _located(self, fault: SimulatorFault) -> SimulatorFault:
         """Add the line of the user's file, and drop the frames of the simulator, which say nothing about the kernel."""
-        if origin := self.lowering.origins.get(fault.line):
-            fault.origin = f"{origin[0]}:{origin[1]}: {linecache.getline(*origin).strip()}".removesuffix(": ")
+        origins = self._origins
+        # A line that one of TileLang's own macros wrote, such as those of T.gemm, has no origin.
+        if known := max((line for line in origins if line <= fault.line), default=0):
+            file, number = origins[known]
+            text = f"{file}:{number}: {linecache.getline(file, number).strip()}".removesuffix(": ")
+            fault.origin = text if known == fault.line else f"after {text}"
+
+        def other_access(line: re.Match[str]) -> str:
+            return "at {}:{}".format(*origins[int(line[1])]) if int(line[1]) in origins else line[0]
+
+        fault.detail = re.sub(r"in line (\d+)", other_access, fault.detail)
         return fault.with_traceback(None)

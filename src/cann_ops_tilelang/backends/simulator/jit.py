@@ -18,7 +18,6 @@ from typing import Any
 from cann_ops_tilelang import config
 from cann_ops_tilelang.backends import locks
 
-_lock = locks.fork_safe()
 _open_blocks = 0
 _undo = ExitStack()
 _twins: dict[tuple[int, str], Any] = {}
@@ -28,7 +27,7 @@ _twins: dict[tuple[int, str], Any] = {}
 def redirected() -> Iterator[None]:
     """Keep the replacements in place during this block. It does not import TileLang."""
     global _open_blocks
-    with _lock:
+    with locks.tilelang:
         if not _open_blocks:
             if hasattr(sys.modules.get("tilelang"), "webgpu"):  # the last of its imports
                 _replace_names()
@@ -39,7 +38,7 @@ def redirected() -> Iterator[None]:
     try:
         yield
     finally:
-        with _lock:
+        with locks.tilelang:
             _open_blocks -= 1
             if not _open_blocks:
                 _undo.close()
@@ -67,7 +66,7 @@ class _AfterImport(SourceFileLoader):
 
     def exec_module(self, module: ModuleType) -> None:
         super().exec_module(module)
-        with _lock:
+        with locks.tilelang:
             if _open_blocks:
                 _replace_names()
 
@@ -92,6 +91,7 @@ def _replace_names() -> None:
     redirect(jit, "cached", _compile)
     redirect(jit.JITImpl, "__call__", _on_twin)
     redirect(jit.JITImpl, "compile", _on_twin)
+    redirect(sys.modules["tilelang.autotuner.tuner"].AutoTuneImpl, "__call__", _untuned)
     redirect(sys.modules["tilelang.backend.target"], "auto_detect_target", lambda backend, _: _target(backend))
     redirect(sys.modules["tilelang.cuda.target"], "_detect_torch_cuda_arch", _architecture)
     # Without a device or a toolkit, TileLang would drop `T.device_assert`.
@@ -120,6 +120,18 @@ def _on_twin(backend: str, method: Callable[..., Any], function: Any, /, *argume
         _twins[key] = twin
         weakref.finalize(function, _twins.pop, key, None)
     return method(_twins.get(key, function), *arguments, **keywords)
+
+
+def _untuned(backend: str, original: Callable[..., Any], tuned: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    """A simulator has no times to compare, so take the first configuration, unless the call names its own."""
+    function, wants_kernel = tuned.jit_impl, keywords.pop("__return_kernel", False)
+    first = dict((tuned.configs(*arguments, **keywords) if callable(tuned.configs) else tuned.configs)[0])
+    pass_configs = first.pop("pass_configs", None)
+    if first.keys().isdisjoint(function.signature.bind_partial(*arguments, **keywords).arguments):
+        keywords |= first
+        if pass_configs:
+            function = dataclasses.replace(function, pass_configs={**(function.pass_configs or {}), **pass_configs})
+    return (function.compile if wants_kernel else function)(*arguments, **keywords)
 
 
 def _compile(backend: str, original: Callable[..., Any], func: Any, out_idx: Any, **options: Any) -> Any:

@@ -41,13 +41,15 @@ _FUNCTIONS: dict[str, Any] = {
     "tirx.bitwise_xor": operator.xor,
 }
 _LINE_DIRECTIVE = re.compile(r'\s*#line (\d+) "(.*)"')
-_PACKED = "float4_e2m1fn"  # TileLang counts its 4-bit elements, PyTorch their bytes
+_PACKED = "float4_e2m1fn", "int4", "uint4"  # TileLang counts their elements, PyTorch their bytes
 _TORCH_DTYPES = {
     "handle": (torch.int64,),
     "bool": (torch.bool, torch.int8, torch.uint8),
     "custom[tfloat32]": (torch.float32,),
     "float8_e4m3": (torch.float8_e4m3fn,),
-    _PACKED: (torch.int8, torch.uint8, torch.float4_e2m1fn_x2),
+    "float4_e2m1fn": (torch.int8, torch.uint8, torch.float4_e2m1fn_x2),
+    "int4": (torch.int8, torch.uint8),
+    "uint4": (torch.uint8, torch.int8),
 }
 
 
@@ -226,8 +228,8 @@ def bind(parameters: Sequence[Parameter], arguments: Sequence[Any]) -> dict[str,
 def allocate(parameter: Parameter, values: Mapping[str, Any]) -> torch.Tensor:
     """Return a contiguous tensor for an output. Its bytes are 0xff, so that unwritten floats are NaN."""
     shape = [evaluate(size, values) for size in parameter.shape or ()]
-    if parameter.dtype == _PACKED:
-        shape[-1] //= 2
+    if parameter.dtype in _PACKED:
+        shape[-1] = (shape[-1] + 1) // 2
     tensor = torch.empty(shape, dtype=parameter.torch_dtypes[0], device="cpu")
     tensor.view(-1).view(torch.uint8).fill_(0xFF)
     return tensor
@@ -260,7 +262,7 @@ def _tensor_sizes(parameter: Parameter, tensor: Any) -> list[tuple[str, Expressi
         raise ValueError(f"{name} must be contiguous, got strides {tensor.stride()}")
 
     shape, strides = list(tensor.shape), list(tensor.stride())
-    if parameter.dtype == _PACKED:
+    if parameter.dtype in _PACKED:
         shape[-1] *= 2
         strides[:-1] = [2 * stride for stride in strides[:-1]]
     sizes = [(f"{name}.shape[{axis}]", size, shape[axis]) for axis, size in enumerate(declared)]

@@ -4,51 +4,96 @@ import re
 
 from cann_ops_tilelang.backends.simulator.rewriting import STRING, with_line, wrap_accesses
 
+# Each header beyond cuda.h, and what shows that a source needs it. Parsing all would slow every build.
+_HEADERS = {
+    "accesses.h": r"Atomic|__ldg|tl::(load_|store_|prefetch|Any|All\b)",
+    "copies.h": r"cp_async",
+    "halves.h": r"\b(__)?h(?!alf)\w+\(|numeric_limits|2_nan",
+    "intrinsics.h": r"__(\w+f|f\w+_rn|popc|ffs|clz)(ll)?\(|\brsqrt\(|tl::(fast_|Round|abs2|clamp_|pow_)",
+    "mbarriers.h": r"\bBarrier\b|tl::fence_",
+    "places.h": r"tl::(get_|tl_shuffle|warpgroup_reg|raster)|\bcuda[A-Z]",
+    "printing.h": r"print",
+    "reductions.h": r"tl::(AllReduce|warp_reduce|Cum)",
+    "small_types.h": r"fp4|fp8_e8|int4_packed|__tl_cvt_(fp8x?2?_to_(half|bfloat)|half|bfloat16_|e\dm\d)",
+    "tensor_cores.h": r"tl::(mma_|ptx_)",
+    "tma.h": r"CUtensorMap|tl::tma_",
+    "votes.h": r"__(ballot|any|all|match_\w+|reduce_\w+)_sync|__syncthreads_",
+    "warpgroups.h": r"wgmma|tl::warpgroup_(?!reg)",
+}
+_REPLACED_LINES = re.compile(r"#pragma|#include <(tl_templates/|math_constants|cuda|cooperative_groups|curand)")
+
 _KERNEL = re.compile(r'extern "C" __global__ .*\{$')
-_POINTER = re.compile(r"\w+ ?\* ?(?:__restrict__ )?(\w+)(?:[,)]| =)")
-_ARRAY = re.compile(r"(extern )?(__shared__ )?(?:__align__\(\d+\) |alignas\(\d+\) )?((?:signed )?\w+) (\w+)\[(\d*)\];")
-# The ways in which TileLang starts an access to a named pointer or array, each up to its opening bracket.
-_ACCESS = re.compile(
-    STRING
-    + r"""
-    | \(\([\w ]+\*\)(\w+)\)\[                               # ((float*)name)[
-    | \*\([\w ]+\*\)\((?=(?:\(\([\w ]+\*\))?(\w+)\)?\ \+)    # *(float4*)(name + and *(float4*)(((float*)name) +
-    | (?<![.\w])(\w+)\[                                     # name[
-    """,
-    re.VERBOSE,
+_POINTER = re.compile(r"(\w+) ?\* ?(?:__restrict__ )?(\w+)(?:[,)]| =)")
+_ARRAY = re.compile(
+    r"(extern )?(__shared__ )?(?:(?:__align__|alignas)\((\d+)\) )?((?:signed |unsigned )?\w+) (\w+)\[(\d*)\];"
 )
+# The ways in which TileLang starts an access to a named pointer or array, each up to its opening bracket.
+_ELEMENT = r"""
+    \(\((?P<type>[\w ]+)\*\)(?P<cast>\w+)\)\[     # ((float*)name)[
+    | (?<![.\w])(?P<name>\w+)\[                   # name[
+"""
+_VECTOR = r"""
+    \*\([\w ]+\*\)\((?=(?:\(\((?P<vector_type>[\w ]+)\*\))?(?P<vector>\w+)\)?\ \+)
+    # *(float4*)(name + and *(float4*)(((float*)name) +
+"""
+_ACCESS = re.compile(f"{STRING} | {_VECTOR} | {_ELEMENT}", re.VERBOSE)
+_ADDRESS = re.compile(rf"{STRING} | (?<=\()(?=&\((?:{_ELEMENT}))", re.VERBOSE)
+
+
+class _Kernel:
+    """Knows the names that one kernel has declared so far."""
+
+    def __init__(self, signature: str) -> None:
+        self._pointers = {name: element for element, name in _POINTER.findall(signature)}
+        self._arrays: set[str] = set()
+
+    def rewrite(self, statement: str, number: int) -> str:
+        if array := _ARRAY.fullmatch(statement):
+            is_dynamic, is_shared, alignment, element, name, length = array.groups()
+            if not is_shared:
+                self._arrays.add(name)
+                return f"{statement} cuda_sim::poison({name});"
+            self._pointers[name] = element
+            static = f"static_shared({number}, {length} * sizeof({element}), {max(int(alignment or 0), 16)})"
+            return f"{element}* {name} = ({element}*)cuda_sim::{'dynamic_shared()' if is_dynamic else static};"
+        if pointer := _POINTER.match(statement.removeprefix("const ").removeprefix("signed ")):
+            self._pointers[pointer[2]] = pointer[1]
+        checked = _ADDRESS.sub(self._name_address, wrap_accesses(statement, _ACCESS, self._hook))
+        return with_line(checked, "cuda_sim::source_line", number)
+
+    def _hook(self, access: re.Match[str], action: str) -> str | None:
+        name = access["name"] or access["cast"] or access["vector"]
+        if name in self._arrays:
+            return f'cuda_sim::own(cuda_sim::Access::k{action.title()}, "{name}", {name}, '
+        buffer = self._buffer(name, access["type"] or access["vector_type"])
+        return buffer and f"cuda_sim::{action}({buffer}, "
+
+    def _name_address(self, address: re.Match[str]) -> str:
+        buffer = self._buffer(address["name"] or address["cast"], address["type"])
+        return f"cuda_sim::Buffer{buffer} << " if buffer else address[0]
+
+    def _buffer(self, name: str | None, element: str | None) -> str | None:
+        if name not in self._pointers:
+            return None
+        size = f"sizeof({element})" if element else "1" if self._pointers[name] == "void" else f"sizeof *{name}"
+        return f'{{"{name}", {name}, {size}}}'
 
 
 def instrument(source: str) -> str:
     """Return `source` as C++ that reports its lines and its accesses."""
-    names: set[str] = set()
-
-    def hook(access: re.Match[str], action: str) -> str | None:
-        name = access[access.lastindex or 0]
-        return f'cuda_sim::{action}("{name}", {name}, ' if name in names else None
-
     lines = []
-    is_inside = False
+    kernel = None
     for number, line in enumerate(source.splitlines(), 1):
         statement = line.strip()
         if _KERNEL.match(line):
-            is_inside = True
-            names.update(_POINTER.findall(line))
+            kernel = _Kernel(line)
         elif line == "}":
-            is_inside = False
-        elif statement.startswith(("#include <tl_templates/", "#include <math_constants.h>", "#pragma")):
+            kernel = None
+        elif _REPLACED_LINES.match(statement):
             line = ""
-        elif is_inside and (array := _ARRAY.fullmatch(statement)):
-            is_dynamic, is_shared, element, name, length = array.groups()
-            names.add(name)
-            if is_shared:
-                memory = "dynamic_shared()" if is_dynamic else f"static_shared({number}, {length} * sizeof({element}))"
-                line = f"{element}* {name} = ({element}*)cuda_sim::{memory};"
-            else:
-                line += f" cuda_sim::poison({name});"
-        elif is_inside and statement:
-            if pointer := _POINTER.match(statement):
-                names.add(pointer[1])
-            line = with_line(wrap_accesses(statement, _ACCESS, hook), "cuda_sim::source_line", number)
+        elif kernel and statement and not statement.startswith("#"):
+            line = kernel.rewrite(statement, number)
         lines.append(line)
-    return "\n".join(['#include "cuda_sim/cuda.h"', "#line 1", *lines])
+    code = "\n".join(line for line in source.splitlines() if not line.startswith("#"))
+    headers = ["cuda.h", *(header for header, sign in _HEADERS.items() if re.search(sign, code))]
+    return "\n".join([*(f'#include "cuda_sim/{header}"' for header in headers), "#line 1", *lines])

@@ -22,7 +22,7 @@ class Program(driver.Program[Lowered]):
 
     model = Model("cuda", Path(__file__).parent)
     unit = "block"
-    counted = "global_read_bytes", "global_written_bytes", "global_accesses"
+    counted = "global_read_bytes", "global_written_bytes", "global_accesses", "matrix_instructions"
 
     def __init__(self, lowered: Lowered) -> None:
         lowered.require_shared_memory(SHARED_BYTES)

@@ -2,17 +2,18 @@
 #pragma once
 
 #include <span>
+#include <string>
 
-#include "cuda_sim/cooperation.h"
+#include "cuda_sim/threads.h"
 #include "driver.h"
 
 namespace cuda_sim {
 
-inline constexpr int kWarp = 32;
+inline constexpr int kWarp = 32, kWarpgroup = 128;
 inline constexpr int kMostThreads = 1024;
 
 struct Outcome : simulator::Verdict {
-  int64_t global_read_bytes, global_written_bytes, global_accesses;
+  int64_t global_read_bytes, global_written_bytes, global_accesses, matrix_instructions;
 };
 
 extern Outcome* outcome;
@@ -20,22 +21,25 @@ extern Outcome* outcome;
 // Ends the launch. `kind` is that of SimulatorFault, and `buffer` may be empty.
 [[noreturn, gnu::format(printf, 3, 4)]] void fail(const char* kind, const char* buffer, const char* format, ...);
 
-// Each of these events takes the next time. An access is ordered before all that follows a later one.
-struct Clock {
-  uint32_t now, block_start, barrier, warp_barriers[kMostThreads / kWarp];
-};
-
-extern Clock clock;
-
-// copies.cc
-void forget_copies();
-
-// memory.cc
-void place_memory(const simulator::Request& request);
-void poison_shared_memory();
-void release_memory();
+// Each unit forgets the last block.
+void reset_barriers();
+void reset_copies();
+void reset_mbarriers();
+void reset_tma();
+void reset_warpgroups();
 
 // threads.cc
+extern int thread_count;
 void run_threads(simulator::TaskGroup& group, bool backwards, const std::function<void()>& body);
+
+// Lets other threads run until `ready()`. Returns false if none can make it true.
+[[nodiscard]] bool wait_until(const std::function<bool()>& ready);
+
+// The lanes in `mask` meet at an instruction, each with its `part` in it. The last to come gets the parts by lane, and
+// does the work of all before any goes on. The others get null.
+void* const* meet_in_warp(const char* instruction, uint mask, void* part);
+
+// The same for four whole warps.
+void* const* meet_in_warpgroup(const char* instruction, void* part);
 
 }  // namespace cuda_sim

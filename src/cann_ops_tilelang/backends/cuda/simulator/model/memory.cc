@@ -1,13 +1,15 @@
-// Global and shared memory: bounds, alignment, and accesses that no barrier orders.
+// Global and shared memory: bounds, alignment, and accesses that nothing orders.
 //
-// Each byte remembers its last write and read, and whether others made one too. So a race is found whichever of its
-// threads ran first.
+// Each byte remembers its last write and read, and the earlier ones that those were not ordered after. So a race is
+// found whichever of its threads ran first.
+#include "memory.h"
+
 #include <algorithm>
 #include <bit>
 #include <cstdlib>
 #include <cstring>
 
-#include "launch.h"
+#include "ordering.h"
 
 namespace cuda_sim {
 
@@ -19,13 +21,15 @@ constexpr size_t kSharedBytes = 227 << 10;
 // Who made an access, and when. Time 0 is never.
 struct Mark {
   uint32_t time;
-  uint16_t thread;
-  bool has_other_lanes : 1, has_other_warps : 1, has_other_blocks : 1, is_atomic : 1;
+  uint32_t earlier;  // its place in `earlier_marks`, counted from 1
+  uint32_t actor : 11, has_other_blocks : 1, is_atomic : 1, line : 19;
 };
 
 struct Cell {
   Mark write, read;
 };
+
+std::vector<Mark> earlier_marks;
 
 // Zeroed by the system, so that the cells of bytes that no thread touches cost nothing.
 using Cells = std::unique_ptr<Cell[], decltype([](Cell* cells) { std::free(cells); })>;
@@ -38,6 +42,7 @@ Cells new_cells(size_t count) {
 
 // A tensor, or a piece of shared memory.
 struct Memory {
+  const char* name;
   uint8_t* begin;
   size_t size;
   bool is_shared;
@@ -57,10 +62,14 @@ struct Memory {
   }
 };
 
-// Tensors that overlap count as one, as do those whose rows interleave.
+// The largest first, so that overlapping tensors count as one.
 std::vector<Memory> memories;
 alignas(1024) uint8_t shared[kSharedBytes];
 size_t shared_used;
+
+// An instruction's addresses are taken just before it runs.
+std::pair<const void*, Buffer> taken_addresses[4];
+size_t addresses_taken;
 
 Memory* holding(const void* address) {
   for (Memory& memory : memories) {
@@ -69,104 +78,179 @@ Memory* holding(const void* address) {
   return nullptr;
 }
 
+// Such as "thread 3 reads x[12]".
+std::string described(Access access, const Buffer& buffer, const void* address) {
+  const char* verb = access == Access::kRead ? " reads " : access == Access::kWrite ? " writes " : " updates ";
+  const ptrdiff_t index = ((const char*)address - (const char*)buffer.base) / buffer.element_bytes;
+  return "thread " + std::to_string(thread_number()) + verb + buffer.name + "[" + std::to_string(index) + "]";
+}
+
 bool is_from_another_block(const Memory& memory, const Mark& mark) {
   return !memory.is_shared && mark.time && (mark.time < clock.block_start || mark.has_other_blocks);
 }
 
-bool is_from_another_thread(const Mark& mark, int thread) {
-  if (mark.time < clock.barrier) return false;
-  if (mark.has_other_warps || mark.thread / kWarp != thread / kWarp) return true;
-  return (mark.has_other_lanes || mark.thread != thread) && mark.time >= clock.warp_barriers[thread / kWarp];
+const Mark* before(const Mark& mark) {
+  return mark.earlier && mark.time >= clock.settled ? &earlier_marks[mark.earlier - 1] : nullptr;
 }
 
-void require_order(const Memory& memory, const Mark& mark, const char* name, size_t offset, const char* verb,
-                   const char* other) {
-  const int thread = thread_number();
-  if (is_from_another_block(memory, mark)) {
-    fail("conflict", name, "thread %d %s byte %zu, which another block %s", thread, verb, offset, other);
+void require_order(const Memory& memory, const Mark& last, const char* verb, Access access, const Buffer& buffer,
+                   const void* address) {
+  if (is_from_another_block(memory, last)) {
+    fail("conflict", buffer.name, "%s, which another block %s", described(access, buffer, address).c_str(), verb);
   }
-  if (is_from_another_thread(mark, thread)) {
-    fail("race", name, "thread %d %s byte %zu, which another thread %s with no barrier between", thread, verb, offset,
-         other);
+  for (const Mark* mark = &last; mark && mark->time >= clock.settled; mark = before(*mark)) {
+    if (is_ordered(mark->actor, mark->time)) continue;
+    const std::string own = described(access, buffer, address);
+    if (mark->actor < kMostThreads) {
+      fail("race", buffer.name, "%s, which thread %d %s in line %d, with no barrier between", own.c_str(), mark->actor,
+           verb, mark->line);
+    }
+    const char* unit = mark->actor < kStores ? "product" : mark->actor < kLoads ? "TMA store" : "copy";
+    fail("race", buffer.name, "%s before the wait for the asynchronous %s that %s it in line %d", own.c_str(), unit,
+         verb, mark->line);
   }
 }
 
-void add(Mark& mark, const Memory& memory, int thread) {
-  const bool is_recent = mark.time >= clock.barrier;
-  mark = {.time = clock.now,
-          .thread = uint16_t(thread),
-          .has_other_lanes = is_from_another_thread(mark, thread),
-          .has_other_warps = is_recent && (mark.has_other_warps || mark.thread / kWarp != thread / kWarp),
-          .has_other_blocks = is_from_another_block(memory, mark)};
+// Whatever is ordered after the new access is also ordered after those that this one is, so they need not be kept.
+void add(Mark& last, const Memory& memory, int actor, Access access) {
+  const auto is_covered = [actor](const Mark& mark) {
+    return (mark.actor == actor && actor != kCopies) || is_ordered(mark.actor, mark.time);
+  };
+  uint32_t earlier = last.time < clock.settled ? 0 : last.earlier;
+  if (last.time >= clock.settled && !is_covered(last)) {
+    earlier_marks.push_back(last);
+    earlier = earlier_marks.size();
+  } else {
+    while (earlier && is_covered(earlier_marks[earlier - 1])) earlier = earlier_marks[earlier - 1].earlier;
+  }
+  last = {clock.now,
+          earlier,
+          uint32_t(actor),
+          is_from_another_block(memory, last),
+          access == Access::kAtomic,
+          uint32_t(source_line)};
 }
 
 }  // namespace
 
 void place_memory(const simulator::Request& request) {
-  std::vector tensors(request.tensors, request.tensors + request.tensor_count);
-  std::ranges::sort(tensors, {}, &simulator::Region::begin);
-  for (const simulator::Region& tensor : tensors) {
-    uint8_t* begin = (uint8_t*)tensor.begin;
-    if (Memory* earlier = holding(begin)) {
-      earlier->size = std::max(earlier->size, size_t(begin - earlier->begin) + tensor.size);
-    } else {
-      memories.push_back({begin, tensor.size, false});
-    }
+  for (const simulator::Region& tensor : std::span(request.tensors, request.tensor_count)) {
+    memories.push_back({tensor.name, (uint8_t*)tensor.begin, tensor.size, false});
   }
   shared_used = request.memory_bytes;
-  memories.push_back({shared, shared_used, true});
+  memories.push_back({"shared memory", shared, shared_used, true});
+  std::ranges::stable_sort(memories, std::greater(), &Memory::size);
+  std::ranges::fill(taken_addresses, std::pair<const void*, Buffer>());
 }
 
 void poison_shared_memory() { std::memset(shared, kPoison, shared_used); }
 
-void release_memory() { memories.clear(); }
+void release_memory() {
+  memories.clear();
+  earlier_marks = std::vector<Mark>();
+}
+
+void forget_earlier_accesses() { earlier_marks.clear(); }
 
 void* dynamic_shared() { return shared; }
 
-void* static_shared(int line, size_t bytes) {
+void* static_shared(int line, size_t bytes, size_t alignment) {
   if (auto known = std::ranges::find(memories, line, &Memory::line); known != memories.end()) return known->begin;
-  const size_t start = (shared_used + 15) / 16 * 16;
+  const size_t start = (shared_used + alignment - 1) / alignment * alignment;
   shared_used = start + bytes;
   if (shared_used > kSharedBytes) fail("bounds", "", "a block needs %zu bytes of shared memory", shared_used);
-  memories.push_back({shared + start, bytes, true, line});
+  memories.push_back({"shared memory", shared + start, bytes, true, line});
   return std::memset(shared + start, kPoison, bytes);
 }
 
-void outside_array(const char* name, ptrdiff_t offset, size_t bytes) {
-  fail("bounds", name, "thread %d reaches byte %td of an array of %zu", thread_number(), offset, bytes);
+void take_address(const Buffer& buffer, const void* address) {
+  taken_addresses[addresses_taken++ % std::size(taken_addresses)] = {address, buffer};
 }
 
-void check(Access access, const char* name, const void* base, const void* address, size_t bytes, const void* value) {
-  const int thread = thread_number();
-  const char* verb = access == Access::kRead ? "reads" : "writes";
-  Memory* memory = holding(base);
-  if (!memory) fail("bounds", name, "thread %d %s through a pointer into no tensor", thread, verb);
+Buffer buffer_of(const void* address) {
+  for (size_t age = 1; age <= std::size(taken_addresses); ++age) {
+    const auto& [taken, buffer] = taken_addresses[(addresses_taken - age) % std::size(taken_addresses)];
+    if (taken == address && buffer.name) return buffer;
+  }
+  const Memory* memory = holding(address);
+  return memory ? Buffer{memory->name, memory->begin, 1} : Buffer{"memory", address, 1};
+}
+
+void outside_array(Access access, const Buffer& array, const void* address, size_t length) {
+  fail("bounds", array.name, "%s, outside its %zu elements", described(access, array, address).c_str(), length);
+}
+
+uint32_t shared_offset(const Buffer& buffer, const void* address) {
+  const size_t offset = (const uint8_t*)address - shared;
+  if (offset >= shared_used) {
+    fail("bounds", buffer.name, "%s, outside shared memory", described(Access::kAtomic, buffer, address).c_str());
+  }
+  return offset;
+}
+
+void require_alignment(const Buffer& buffer, const void* address, size_t alignment) {
+  if (const size_t excess = uintptr_t(address) % alignment) {
+    fail("alignment", buffer.name, "thread %d needs a multiple of %zu bytes, but %s[%td] lies %zu past one",
+         thread_number(), alignment, buffer.name,
+         ((const char*)address - (const char*)buffer.base) / buffer.element_bytes, excess);
+  }
+}
+
+void touch(int actor, Access access, const Buffer& buffer, const void* address, size_t bytes, const void* value) {
+  Memory* memory = holding(buffer.base);
+  if (!memory)
+    fail("bounds", buffer.name, "%s, which points into no tensor", described(access, buffer, address).c_str());
   const ptrdiff_t offset = (const uint8_t*)address - memory->begin;
   if (offset < 0 || offset + bytes > memory->size) {
-    fail("bounds", name, "thread %d %s %zu bytes at %td of %zu", thread, verb, bytes, offset, memory->size);
+    const size_t room = (memory->begin + memory->size - (const uint8_t*)buffer.base) / buffer.element_bytes;
+    fail("bounds", buffer.name, "%s (%zu bytes), outside its %zu elements", described(access, buffer, address).c_str(),
+         bytes, room);
   }
-  if (uintptr_t(address) % bytes) {
-    fail("alignment", name, "thread %d %s %zu bytes at an address that is %zu past a multiple of that", thread, verb,
-         bytes, uintptr_t(address) % bytes);
-  }
+  clock.has_asynchronous_actors |= actor >= kMostThreads;
 
   // TileLang lets all threads that hold a copy of a value write it.
   const bool is_repeated = access == Access::kWrite && !std::memcmp(address, value, bytes);
   size_t first_touched = 0;
-  for (Cell& cell : memory->cells_of(offset, bytes)) {
+  Cell previous;  // before this access; most cells of one access have the same past
+  const std::span<Cell> cells = memory->cells_of(offset, bytes);
+  for (Cell& cell : cells) {
     Mark& own = access == Access::kRead ? cell.read : cell.write;
     first_touched += own.time < clock.block_start;
+    if (&cell != cells.data() && !std::memcmp(&cell, &previous, sizeof cell)) {
+      cell = (&cell)[-1];
+      continue;
+    }
+    previous = cell;
+    const void* piece = (const uint8_t*)address + ((&cell - cells.data()) << memory->cell_shift);
     const bool commutes = is_repeated || (access == Access::kAtomic && cell.write.is_atomic);
-    if (!commutes) require_order(*memory, cell.write, name, offset, verb, "writes");
-    if (access != Access::kRead) require_order(*memory, cell.read, name, offset, verb, "reads");
-    add(own, *memory, thread);
-    own.is_atomic = access == Access::kAtomic;
+    if (!commutes) require_order(*memory, cell.write, "writes", access, buffer, piece);
+    if (access != Access::kRead) {
+      require_order(*memory, cell.read, "reads", access, buffer, piece);
+      cell.read.earlier = 0;
+    }
+    add(own, *memory, actor, access);
   }
   if (!memory->is_shared) {
     (access == Access::kRead ? outcome->global_read_bytes : outcome->global_written_bytes) += first_touched
                                                                                               << memory->cell_shift;
     ++outcome->global_accesses;
   }
+}
+
+void take_over(int actor, const void* address, size_t bytes) {
+  Memory& memory = *holding(address);
+  for (Cell& cell : memory.cells_of((const uint8_t*)address - memory.begin, bytes)) {
+    cell.write = {.time = clock.now, .actor = uint32_t(actor), .line = cell.write.line};
+  }
+}
+
+void check(Access access, const Buffer& buffer, const void* address, size_t bytes, const void* value) {
+  if (std::has_single_bit(bytes)) require_alignment(buffer, address, bytes);
+  touch(thread_number(), access, buffer, address, bytes, value);
+}
+
+void check(Access access, const void* address, size_t bytes, const void* value) {
+  check(access, buffer_of(address), address, bytes, value);
 }
 
 }  // namespace cuda_sim

@@ -5,13 +5,27 @@
 
 #define CUDART_INF_F __builtin_inff()
 #define CUDART_NAN_F __builtin_nanf("")
+#define CUDART_INF __builtin_inf()
+#define CUDART_NAN __builtin_nan("")
+
+// clang-format off
+#define CUDA_SIM_FUNCTIONS_OF_ONE(DO) \
+  DO(acos) DO(acosh) DO(asin) DO(asinh) DO(atan) DO(atanh) DO(ceil) DO(cos) DO(cosh) DO(erf) DO(exp) DO(exp10) \
+  DO(exp2) DO(expm1) DO(fabs) DO(floor) DO(log) DO(log10) DO(log1p) DO(log2) DO(nearbyint) DO(rint) DO(round) DO(sin) \
+  DO(sinh) DO(sqrt) DO(tan) DO(tanh) DO(trunc)
+#define CUDA_SIM_FUNCTIONS_OF_TWO(DO) DO(atan2) DO(copysign) DO(fmax) DO(fmin) DO(fmod) DO(hypot) DO(pow)
 
 // Declared here, because <cmath> takes longer to parse than most kernels.
+#define CUDA_SIM_DECLARE_ONE(name) float name##f(float); double name(double);
+#define CUDA_SIM_DECLARE_TWO(name) float name##f(float, float); double name(double, double);
 extern "C" {
-float ceilf(float), cosf(float), erff(float), exp2f(float), expf(float), fabsf(float), floorf(float), log1pf(float),
-    log2f(float), logf(float), nearbyintf(float), roundf(float), sinf(float), sqrtf(float), tanhf(float), truncf(float);
-float copysignf(float, float), fmaxf(float, float), fminf(float, float), powf(float, float), fmaf(float, float, float);
+CUDA_SIM_FUNCTIONS_OF_ONE(CUDA_SIM_DECLARE_ONE)
+CUDA_SIM_FUNCTIONS_OF_TWO(CUDA_SIM_DECLARE_TWO)
+CUDA_SIM_DECLARE_TWO(nextafter)
+float fmaf(float, float, float), ldexpf(float, int);
+double fma(double, double, double), ldexp(double, int);
 }
+// clang-format on
 
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 
@@ -36,6 +50,11 @@ template <typename T, typename U>
 auto min(T a, U b) {
   return cuda_sim::is_poison(b) || (a != a ? !cuda_sim::is_poison(a) : b < a) ? b : a;
 }
+
+// Whatever the type, as TileLang calls them.
+#define isnan(x) __builtin_isnan(double(x))
+#define isinf(x) (__builtin_isinf(double(x)) != 0)
+#define isfinite(x) __builtin_isfinite(double(x))
 
 inline uint __vmaxu2(uint a, uint b) { return max(a >> 16, b >> 16) << 16 | max(a & 0xffff, b & 0xffff); }
 

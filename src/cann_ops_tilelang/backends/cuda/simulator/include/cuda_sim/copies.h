@@ -1,4 +1,4 @@
-// Asynchronous copies from global to shared memory. Their bytes arrive only when their thread waits for them.
+// Asynchronous copies from global to shared memory. Nobody may touch their bytes until their thread has waited.
 #pragma once
 
 #include "cuda_sim/hooks.h"
@@ -9,6 +9,9 @@ namespace cuda_sim {
 void start_copy(void* target, const void* source, size_t bytes);
 void commit_copies();
 void wait_for_copies(int groups_left);
+
+// Whoever waits for this mbarrier's phase has waited for this thread's copies so far.
+void complete_copies_on(const void* mbarrier);
 
 }  // namespace cuda_sim
 

@@ -4,8 +4,13 @@
 #include "interface.h"
 
 #define __align__(bytes)
+#define __device__
+#define __forceinline__ inline
 #define __global__
+#define __grid_constant__
+#define __host__
 #define __launch_bounds__(...)
+#define TL_DEVICE inline
 
 using uchar = unsigned char;
 using ushort = unsigned short;
@@ -23,64 +28,88 @@ extern Index threadIdx, blockIdx, blockDim, gridDim;
 extern int source_line;
 
 void* dynamic_shared();
-void* static_shared(int line, size_t bytes);
+void* static_shared(int line, size_t bytes, size_t alignment);
 
 [[noreturn]] void assertion_failed(const char* message);
-[[noreturn]] void outside_array(const char* name, ptrdiff_t offset, size_t bytes);
 
-// Checks an access to global or shared memory, through the pointer `name` whose value is `base`. A write has a `value`.
-void check(Access access, const char* name, const void* base, const void* address, size_t bytes, const void* value);
+// A pointer or an array, as the kernel's source names it.
+struct Buffer {
+  const char* name;
+  const void* base;
+  int element_bytes;
+};
+
+// Checks an access to global or shared memory. A write has a `value`.
+void check(Access access, const Buffer& buffer, const void* address, size_t bytes, const void* value);
+
+// The same for an instruction that was given only the address.
+void check(Access access, const void* address, size_t bytes, const void* value);
+
+[[noreturn]] void outside_array(Access access, const Buffer& array, const void* address, size_t length);
+
+// Whether a product is writing some of this thread's registers.
+extern bool has_busy_registers;
+void require_idle_register(Access access, const Buffer& array, const void* address);
+
+void take_address(const Buffer& buffer, const void* address);
+
+// The buffer that the kernel's source last took `address` from, or else the memory that holds it.
+Buffer buffer_of(const void* address);
+
+// `buffer << address` is the address. The instruction that gets it can then tell its buffer.
+template <typename T>
+T* operator<<(const Buffer& buffer, T* address) {
+  take_address(buffer, address);
+  return address;
+}
 
 // The target of an assignment through a pointer.
 template <typename T>
 struct Store {
-  const char* name;
-  const void* base;
+  Buffer buffer;
   T& element;
 
   void operator=(const T& value) {
-    check(Access::kWrite, name, base, &element, sizeof(T), &value);
+    check(Access::kWrite, buffer, &element, sizeof(T), &value);
     element = value;
   }
 };
 
 template <typename T>
-inline constexpr bool kIsArray = false;
-template <typename T, size_t kLength>
-inline constexpr bool kIsArray<T[kLength]> = true;
+T& read(const Buffer& buffer, T& element) {
+  check(Access::kRead, buffer, &element, sizeof(T), nullptr);
+  return element;
+}
+
+template <typename T>
+Store<T> write(const Buffer& buffer, T& element) {
+  return {buffer, element};
+}
+
+// An array is a thread's own, so no other thread races for it.
+template <typename Element, size_t kLength, typename T>
+T& own(Access access, const char* name, Element (&array)[kLength], T& element) {
+  const ptrdiff_t offset = (const char*)&element - (const char*)array;
+  if (offset < 0 || offset + sizeof(T) > sizeof array) {
+    outside_array(access, {name, array, sizeof(Element)}, &element, kLength);
+  }
+  if (has_busy_registers) require_idle_register(access, {name, array, sizeof(Element)}, &element);
+  return element;
+}
 
 // A thread's array starts with values that spoil a result: NaN, or integers that are huge and negative by turns.
 template <typename T, size_t kLength>
 void poison(T (&array)[kLength]) {
+  static_assert(sizeof array <= 64 << 10, "an array of more than 64 KiB in one thread is not modelled");
   __builtin_memset(array, 0xff, sizeof array);
   if constexpr (requires(T value) { value << 1; }) {
     for (size_t i = 0; i < kLength; ++i) __builtin_memset(array + i, (threadIdx.x + i) % 2 ? 0x81 : 0x7e, sizeof(T));
   }
 }
 
-// An array is a thread's own, and has only its bounds checked.
-template <typename Base, typename T>
-T& read(const char* name, Base& base, T& element) {
-  if constexpr (kIsArray<Base>) {
-    const ptrdiff_t offset = (const char*)&element - (const char*)base;
-    if (offset < 0 || offset + sizeof(T) > sizeof base) outside_array(name, offset, sizeof base);
-  } else {
-    check(Access::kRead, name, base, &element, sizeof(T), nullptr);
-  }
-  return element;
-}
-
-template <typename Base, typename T>
-decltype(auto) write(const char* name, Base& base, T& element) {
-  if constexpr (kIsArray<Base>) {
-    return read(name, base, element);
-  } else {
-    return Store<T>{name, base, element};
-  }
-}
-
 }  // namespace cuda_sim
 
+using dim3 = cuda_sim::Index;
 using cuda_sim::blockDim, cuda_sim::blockIdx, cuda_sim::gridDim, cuda_sim::threadIdx;
 
 inline void device_assert_with_msg(bool holds, const char* message) {
