@@ -49,7 +49,8 @@ def family_table() -> str:
     lines = [["Family", "For", *(heading for heading, _ in EVIDENCE.values())], ["---"] * (2 + len(EVIDENCE))]
     for family, operators in _families().items():
         title, about = _title(family)
-        link = f"[{title}](docs/reference.md#{title.lower().replace(' ', '-')}), {len(operators)} operators"
+        count = f"{len(operators)} operator{'s' * (len(operators) > 1)}"
+        link = f"[{title}](docs/reference.md#{title.lower().replace(' ', '-')}), {count}"
         lines.append([link, about, *(_evidence(operators, backend) for backend in EVIDENCE)])
     return "\n" + "".join(f"| {' | '.join(line)} |\n" for line in lines) + "\n"
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from cann_ops_tilelang import compress_forward, lightning_indexer, nn, sparse_attention_forward
-from cann_ops_tilelang.attention import reference
 from cann_ops_tilelang.evaluation.compare import diff
+from cann_ops_tilelang.nn.reference import sparse_attention as plain
 
 from ..gradients import assert_all_close, assert_matches_float64, leaves, results_and_gradients
 
@@ -16,10 +16,6 @@ from ..gradients import assert_all_close, assert_matches_float64, leaves, result
 def inputs(tokens=5, heads=3, size=40, rows=11, dtype=torch.float32):
     q, kv = torch.randn(2, tokens, heads, size), torch.randn(2, rows, size)
     return {"q": q.to(dtype), "kv": kv.to(dtype), "sinks": torch.randn(heads)}
-
-
-def plain(**arguments):
-    return reference.sparse_attention_forward(**arguments)[0]
 
 
 def test_known_values():

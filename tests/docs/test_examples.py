@@ -74,9 +74,9 @@ def test_python(page, user_folder, python):
     """A page's blocks are one program, in a process of its own, since they may change settings."""
     code = "\n".join(code for code, _ in blocks(page, "python"))
     if "from_pretrained" in code:
-        from ..mhc import test_transformers  # which skips without transformers
+        from ..integrations import twins  # which skips without transformers
 
-        test_transformers.models()[1].save_pretrained("deepseek-v4")
+        twins.twins()[1].save_pretrained("deepseek-v4")
     if "import load" in code:
         pytest.importorskip("peft")
         pytest.importorskip("transformers", minversion="5.27")

@@ -13,21 +13,21 @@ from cann_ops_tilelang.evaluation import files, reports
 _FORMATS = (".svg", ".png")
 
 # The background is transparent, so each colour has to stand out from both white and near-black.
-_GREY = "#757d87"
-_BLUE = "#3d8bfd"
-_MARKERS = {
+GREY = "#757d87"
+BLUE = "#3d8bfd"
+MARKERS = {
     "TileKernels": {"marker": "D", "color": "#1a9e5c", "markersize": 5},
     "compiled PyTorch": {"marker": "o", "color": "#e0701a", "markersize": 5.5},
     "eager PyTorch": {"marker": "x", "color": "#c850b0", "markersize": 5, "markeredgewidth": 1.5},
 }
-_STYLE = {
+STYLE = {
     "font.size": 9,
     "font.sans-serif": ["DejaVu Sans", "Helvetica", "Arial"],  # laid out for the widest, so that any fits
-    "text.color": _GREY,
+    "text.color": GREY,
     "text.parse_math": False,
-    "axes.labelcolor": _GREY,
-    "xtick.color": _GREY,
-    "ytick.color": _GREY,
+    "axes.labelcolor": GREY,
+    "xtick.color": GREY,
+    "ytick.color": GREY,
     "svg.fonttype": "none",  # text stays text, which keeps the file small
     "svg.hashsalt": "ops-tilelang",  # the same report gives the same bytes
 }
@@ -61,7 +61,7 @@ def draw(report: reports.Report, path: Path) -> None:
     if len(rows) > 1:
         rows["geometric mean"] = reports.mean_of(list(rows.values()))
     picture = io.BytesIO()
-    with matplotlib.style.context(["default", _STYLE]):
+    with matplotlib.style.context(["default", STYLE]):
         figure = Figure(figsize=(8.4, 1.5 + 0.2 * len(rows)), layout="constrained")
         figure.suptitle(textwrap.fill(report["machine"], 85), fontsize=10.5, fontweight="bold")
         figure.supxlabel(_caption(report), fontsize=8)
@@ -72,15 +72,15 @@ def draw(report: reports.Report, path: Path) -> None:
 
 def _draw_rows(axes: Any, rows: dict[str, reports.Shares]) -> None:
     ours = [shares[reports.OURS] for shares in rows.values()]
-    handles = [axes.barh(list(rows), ours, height=0.7, color=_BLUE, alpha=0.45, label=reports.OURS)]
-    for rival, style in _MARKERS.items():
+    handles = [axes.barh(list(rows), ours, height=0.7, color=BLUE, alpha=0.45, label=reports.OURS)]
+    for rival, style in MARKERS.items():
         if measured := {name: shares[rival] for name, shares in rows.items() if rival in shares}:
             handles += axes.plot(list(measured.values()), list(measured), ls="", clip_on=False, label=rival, **style)
     axes.legend(handles=handles, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=4, frameon=False, handlelength=1.2)
-    axes.axvline(1, color=_GREY, linewidth=0.8, linestyle="--")
+    axes.axvline(1, color=GREY, linewidth=0.8, linestyle="--")
     axes.set(xlim=(0, None), ylim=(len(rows) - 0.5, -0.5), xlabel="Share of copy bandwidth (more is faster)")
     axes.xaxis.set_major_formatter("{x:.0%}")
-    axes.grid(axis="x", color=_GREY, alpha=0.2)
+    axes.grid(axis="x", color=GREY, alpha=0.2)
     # The figures stand in a column of their own, where no mark covers them.
     figures = axes.secondary_yaxis("right")
     figures.set_yticks(range(len(rows)), [f"{share:.0%}" for share in ours])

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cann_ops_tilelang.attention.reference import rotated
+from cann_ops_tilelang.attention.reference import rotated, sparse_attention_forward
 
 
 def mhc_expand(x: Tensor, streams: int = 4) -> Tensor:
@@ -138,6 +138,11 @@ def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor | None = None, eps:
 
 def _wide(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def sparse_attention(q: Tensor, kv: Tensor, indices: Tensor, sinks: Tensor | None = None, **options: Any) -> Tensor:
+    """See `nn.sparse_attention`."""
+    return sparse_attention_forward(q, kv, indices, sinks, **options, precision=_wide(q).dtype)[0]
 
 
 def linear_cross_entropy(

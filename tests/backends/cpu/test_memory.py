@@ -43,11 +43,11 @@ def test_idle_mappings_make_way_before_the_pool_passes_its_peak():
     allocate(8)
     allocate(2)
     assert memory.pooled_bytes() == 10 * MIB  # within a quarter of the limit, all stay
-    held = [allocate(32), allocate(16)]
-    assert memory.pooled_bytes() == 2 * MIB
-    del held[1]
-    held.append(allocate(12))
+    held = [allocate(32), allocate(16), allocate(8)]
     assert memory.pooled_bytes() == 0
+    del held[1:]
+    held.append(allocate(12))
+    assert memory.pooled_bytes() == 8 * MIB  # the older made room
 
 
 def test_a_small_result_does_not_take_a_large_mapping():

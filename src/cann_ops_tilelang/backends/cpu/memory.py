@@ -136,7 +136,7 @@ def _make_way(size: int) -> None:
     """A small pool keeps everything, so that operators which take turns do not evict each other's results."""
     in_use = sum(_Use.lent.copy().values()) + size
     _Use.most = max(_Use.most, in_use)
-    room = max(_Use.most + _Use.most // 16, config.get_cpu_pool_limit() // 4) - in_use
+    room = max(_Use.most, config.get_cpu_pool_limit() // 4) - in_use
     with suppress(IndexError):  # another thread emptied the pool
         while pooled_bytes() > room:
             _idle.pop(0)
