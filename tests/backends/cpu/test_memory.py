@@ -45,7 +45,7 @@ def test_idle_mappings_make_way_before_the_pool_passes_its_peak():
     assert memory.pooled_bytes() == 10 * MIB  # within a quarter of the limit, all stay
     held = [allocate(32), allocate(16), allocate(8)]
     assert memory.pooled_bytes() == 0
-    del held[1:]
+    del held[1], held[1]
     held.append(allocate(12))
     assert memory.pooled_bytes() == 8 * MIB  # the older made room
 
