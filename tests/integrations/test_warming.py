@@ -26,7 +26,7 @@ from cann_ops_tilelang.evaluation import targets
 
 from .twins import LAYER_TYPES, tokens, transformers, v4_config
 
-from .test_load import foreign  # isort: skip
+from .other_writers import foreign  # isort: skip
 from .test_patched_architectures import MODELS, twins_of  # isort: skip
 from ..checkpoint import architectures  # isort: skip
 from cann_ops_tilelang.integrations.transformers import load, patch, unpatch  # isort: skip
