@@ -74,15 +74,15 @@ def _strike_groups(threads: Threads, keys: Run, lane: Expr, size: Expr, count: E
         top, runner_up = threads.largest(first), threads.largest(T.Select(lane == holder, second, first))
         if lane == group:
             merit = key_of(value_of(top) + value_of(runner_up))
-    kept = T.alloc_var("int32", 0)
+    is_kept = T.alloc_var("int32", 0)  # a flag in each lane, since TileLang's PTO target shifts only by constants
     for _ in T.serial(chosen):
         best = _winner(threads, merit, lane)
-        kept = kept | (1 << best)
         if lane == best:
-            merit = STRUCK
-    for e in T.serial(lane, size * count, WARP):
-        if (kept >> T.truncdiv(e, size)) & 1 == 0:
-            keys[e] = STRUCK
+            merit, is_kept = STRUCK, 1
+    for group in T.serial(count):
+        if threads.largest(T.Select(lane == group, is_kept, 0)) == 0:
+            for e in T.serial(group * size + ((lane - group * size) & (WARP - 1)), (group + 1) * size, WARP):
+                keys[e] = STRUCK
 
 
 def route_tokens(threads: Threads) -> PrimFunc:
