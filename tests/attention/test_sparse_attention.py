@@ -72,7 +72,7 @@ def test_large_scores_do_not_overflow(sign, sink):
     kv = torch.stack([torch.full((100,), 1e4 * sign), torch.arange(100.0) % 90], -1)[None]
     given = {"q": torch.ones(1, 1, 1, 2), "kv": kv, "indices": torch.arange(100).view(1, 1, -1), "scale": 1}
     given["sinks"] = None if sink is None else torch.tensor([sink])
-    torch.testing.assert_close(nn.sparse_attention(**given), plain(**given))
+    torch.testing.assert_close(nn.sparse_attention(**given), plain(**given | {"q": given["q"].double()}).float())
 
 
 def test_a_querys_bits_depend_on_neither_its_neighbours_nor_its_empty_slots(assert_same):
