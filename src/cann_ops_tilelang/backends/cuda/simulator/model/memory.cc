@@ -62,7 +62,7 @@ struct Memory {
   }
 };
 
-// The largest first, so that overlapping tensors count as one.
+// Tensors that overlap count as one, as do those whose rows interleave.
 std::vector<Memory> memories;
 alignas(1024) uint8_t shared[kSharedBytes];
 size_t shared_used;
@@ -134,12 +134,18 @@ void add(Mark& last, const Memory& memory, int actor, Access access) {
 }  // namespace
 
 void place_memory(const simulator::Request& request) {
-  for (const simulator::Region& tensor : std::span(request.tensors, request.tensor_count)) {
-    memories.push_back({tensor.name, (uint8_t*)tensor.begin, tensor.size, false});
+  std::vector tensors(request.tensors, request.tensors + request.tensor_count);
+  std::ranges::sort(tensors, {}, &simulator::Region::begin);
+  for (const simulator::Region& tensor : tensors) {
+    uint8_t* begin = (uint8_t*)tensor.begin;
+    if (Memory* earlier = holding(begin)) {
+      earlier->size = std::max(earlier->size, size_t(begin - earlier->begin) + tensor.size);
+    } else {
+      memories.push_back({tensor.name, begin, tensor.size, false});
+    }
   }
   shared_used = request.memory_bytes;
   memories.push_back({"shared memory", shared, shared_used, true});
-  std::ranges::stable_sort(memories, std::greater(), &Memory::size);
   std::ranges::fill(taken_addresses, std::pair<const void*, Buffer>());
 }
 
