@@ -68,6 +68,26 @@ def test_other_threads_and_other_targets_are_not_simulated(tilelang, monkeypatch
 
 @pytest.mark.level(1)
 @pytest.mark.backend("cuda-sim")
+def test_a_race_names_both_lines_of_the_users_file(tilelang):
+    import tilelang.language as T
+
+    @T.prim_func
+    def shift(x: T.Tensor((33,), "float32"), y: T.Tensor((32,), "float32")):
+        with T.Kernel(1, threads=32):
+            i = T.get_thread_binding()
+            y[i] = x[i + 1]
+            x[i] = 0
+
+    with ops.simulate("cuda"), pytest.raises(SimulatorFault) as caught:
+        tilelang.compile(shift)(torch.ones(33), torch.empty(32))
+    place, code = caught.value.origin.split(": ")
+    assert code == "x[i] = 0"
+    before = f"{__file__}:{int(place.removeprefix(f'{__file__}:')) - 1}"
+    assert caught.value.detail == f"thread 1 writes x[1], which thread 0 reads at {before}, with no barrier between"
+
+
+@pytest.mark.level(1)
+@pytest.mark.backend("cuda-sim")
 def test_a_tuned_function_takes_its_first_configuration_or_the_callers(tilelang):
     import tilelang.language as T
 

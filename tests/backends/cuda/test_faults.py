@@ -107,3 +107,38 @@ def test_every_second_block_runs_its_threads_backwards(run):
         r"(?s)float pack\[4\];.*\n}", "static int turn; y[blockIdx.x * 256 + threadIdx.x] = turn++ % 64;\n}", rows=2
     )
     assert y[:, :64].tolist() == [list(range(64)), list(range(63, -1, -1))]
+
+
+ON_AN_MBARRIER = (
+    "\n__shared__ uint64_t word[1];\nauto landed = (Barrier*)word;\n"
+    "if (!threadIdx.x) landed->init(64); __syncthreads();\n"
+    f"{COPY} tl::mbarrier_cp_async_arrive_noinc(*landed);"
+)
+
+
+@pytest.mark.level(1)
+@pytest.mark.backend("cuda-sim")
+def test_an_mbarrier_stands_in_for_a_copys_wait_and_its_barrier(run):
+    staging_and_barrier = rf"{STAGING}\s+{BARRIER}"
+    assert torch.equal(run(staging_and_barrier, ON_AN_MBARRIER + "landed->wait(0);"), run(BARRIER, r"\g<0>"))
+    with pytest.raises(SimulatorFault, match="before the wait for the asynchronous copy"):
+        run(staging_and_barrier, ON_AN_MBARRIER + "__syncthreads();")
+
+
+@pytest.mark.level(1)
+@pytest.mark.backend("cuda-sim")
+def test_votes(run):
+    votes = [
+        "__ballot_sync(~0u, threadIdx.x % 32 == 3)",
+        "__match_any_sync(~0u, threadIdx.x / 2) & 0xff",
+        "__all_sync(~0u, threadIdx.x != 40)",
+        "__syncthreads_count(threadIdx.x < 37)",
+    ]
+    stores = "".join(f"y[{64 * index} + threadIdx.x] = {vote};" for index, vote in enumerate(votes))
+    pairs = [3, 3, 12, 12, 48, 48, 192, 192] + [0] * 24
+    assert run(BARRIER, f"{stores} return;").view(4, 64).tolist() == [
+        [8] * 64,
+        pairs * 2,
+        [1] * 32 + [0] * 32,
+        [37] * 64,
+    ]
