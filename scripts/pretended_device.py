@@ -70,7 +70,7 @@ def pretended(backend: str) -> Iterator[None]:
             )
             replace(tilelang.testing.requires_cuda, marks=lambda *_, **__: [])
         else:
-            replace(torch, npu=SimpleNamespace(**device))
+            replace(torch, npu=SimpleNamespace(**device, set_op_timeout_ms=lambda milliseconds: None))
             replace(torch.Tensor, npu=lambda tensor, *_, **__: tensor.clone())
             sys.modules["torch_npu"] = ModuleType("torch_npu")
             undo.callback(sys.modules.pop, "torch_npu")

@@ -36,6 +36,9 @@ SUITES = {
     "cuda": ["testing/python/language", "examples/gemm", "examples/flash_attention"],
 }
 
+# pytest's options for the tests of PTO, TileLang's other target for Ascend, which the simulator does not run.
+WITHOUT_PTO = ["-m", "not pto", "--ignore", "testing/ascend/language/pto"]
+
 # Arguments that replace those of a module's function, where a test's own would take two cores too long.
 SHRUNK: dict[str, dict[str, Any]] = {
     "example_gqa_bwd.main": {"H": 4, "groups": 2},
@@ -48,6 +51,8 @@ SHRUNK: dict[str, dict[str, Any]] = {
     "example_mha_fwd_varlen.main": {"batch": 2, "heads": 2, "seq_len": 256},
     "example_gemm_intrinsics.main": {"M": 256, "N": 256, "K": 256},
 }
+# The same for a tuple of sizes in the body of a test.
+SHRUNK_TUPLES = {"test_gqa": {(8192, 32, 8192, 128): (512, 8, 1024, 128)}}
 
 
 def fetch(folder: Path) -> Path:
@@ -102,6 +107,9 @@ class Runner:
                 setattr(sys.modules[module], attribute, shrunk(getattr(sys.modules[module], attribute), sizes))
         functions = collections.defaultdict(list)
         for item in session.items:
+            if sizes := SHRUNK_TUPLES.get(item.name):
+                code = item.obj.__code__
+                item.obj.__code__ = code.replace(co_consts=tuple(sizes.get(each, each) for each in code.co_consts))
             functions[item.nodeid.partition("[")[0]].append(item)
         for variants in list(functions.values())[self.options.first :: self.options.every]:
             for item in variants:
@@ -196,7 +204,9 @@ def main() -> int:
     runner, paths = Runner(options), options.paths or SUITES[options.backend]
     quiet = ["-p", "no:terminal", "-p", "no:cacheprovider", "--assert=plain", "-c", os.devnull, "--rootdir=."]
     with pretended(options.backend), simulate(options.backend):
-        status = pytest.main([*paths, "-k", options.k, "--continue-on-collection-errors", *quiet], [runner])
+        status = pytest.main(
+            [*paths, "-k", options.k, "--continue-on-collection-errors", *WITHOUT_PTO, *quiet], [runner]
+        )
     if not runner.results:
         return status or 1
     print(*report(runner, paths), sep="\n")

@@ -5,6 +5,7 @@ import pickle
 import platform
 import re
 from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 import torch
@@ -56,7 +57,7 @@ EDITS = {
     "read before a tensor": ((r"&\(x\[", "&(x[-1 + "), "bounds", "x", "at offset -4 ", "gm2ub"),
     "write past a tensor": ((r"&\(y\[", "&(y[1 + "), "bounds", "y", "MTE3 writes", "ub2gm"),
     "cores share a tile": ((r"\(int32_t\)block_idx", "0"), "conflict", "y", "core 0 writes", "ub2gm"),
-    "unknown instruction": ((r"simd_inst::vmuls", "simd_inst::vabsdif"), "unmodelled", None, "asc_abs_sub", "vabsdif"),
+    "unknown instruction": ((r"simd_inst::vmuls", "asc_new_scalar"), "unmodelled", None, "asc_new_scalar", "asc_new"),
     "unsupported type": (("simd_inst::vmuls", "simd_inst::vshls"), "unmodelled", None, "not take float32", "vshls"),
 }
 
@@ -108,7 +109,7 @@ SNIPPETS = {
     "copy past a buffer": ([load("a + 896")], "bounds", "a", "MTE2 writes 256 bytes at UB offset 896"),
     "scalar past UB": (["b[1024] = 1;"], "bounds", "b", "S writes 1 bytes at UB offset 2048"),
     "scalar past a tensor": (["a[0] = x[1024];"], "bounds", "x", "S reads 1 bytes at offset 1024"),
-    "scalar read too early": ([load(), "b[0] = a[5];"], "race", "a", "S reads UB offset 5 while MTE2"),
+    "scalar read too early": ([load(), "b[0] = a[5];"], "race", "a", r"S reads UB offset 5 \(byte 5 .* while MTE2"),
     "overlapping copies in": ([load(), load("a + 224")], "race", "a", "offset 224 .* pipe barrier"),
     "overlapping copies out": ([store(), store("b", 255)], "race", "y", "offset 255.* pipe barrier"),
     "a mutex on one pipe": ([*lock("MTE2", load()), *lock("MTE2", load())], "race", "a", "pipe barrier"),
@@ -122,6 +123,24 @@ SNIPPETS = {
         "conflict",
         "y",
         "core 1 writes",
+    ),
+    "a barrier on the wrong pipe": (
+        [store("a", OWN_ROW), ARRIVE.replace("MTE3", "V"), WAIT, FETCH_NEIGHBOUR],
+        "conflict",
+        "y",
+        "no barrier",
+    ),
+    "a sum into what another core writes": (
+        ["if (block_idx == 0) asc_set_atomic_add_int8();", store()],
+        "conflict",
+        "y",
+        "updates offset 0",
+    ),
+    "a thread past a tensor": (
+        [THREADS.format("static uint8_t none; if (threadIdx.x == 9) read_gm(none);")],
+        "bounds",
+        mock.ANY,
+        r"\(on thread 9\)",
     ),
     "one core stays away": ([f"if (block_idx == 0) {ARRIVE}", WAIT], "deadlock", None, "only 1 of 2 cores"),
     "one thread stays away": ([THREADS.format("if (threadIdx.x) asc_syncthreads();")], "deadlock", None, "63 of 64"),
@@ -155,6 +174,16 @@ def test_mutexes_and_a_barrier_order_two_cores(ascendc, tensors):
     neighbour = [*lock("MTE2", FETCH_NEIGHBOUR), *lock("MTE3", store("b", f"512 + {OWN_ROW}"))]
     ascendc([*own_row, ARRIVE, WAIT, *neighbour], cores=2).run([x, y, 0])
     assert torch.equal(y.view(4, 256), x.view(4, 256)[[0, 1, 1, 0]])
+
+
+@pytest.mark.level(1)
+@pytest.mark.backend("ascend-sim")
+def test_registers_and_local_arrays_start_poisoned(ascendc, tensors):
+    vector = ["vector_u8 unset;", "vsts_norm(unset, a, 0, asc_create_mask_b8(PAT_ALL));"]
+    body = ["vector_part(a, b, 0);", "asc_sync();", store(), "uint8_t local[4];", "y[256] = local[3];"]
+    zeroed = ["for (int i = 0; i < 256; ++i) a[i] = 0;", "asc_sync();"]
+    ascendc([*zeroed, *body], vector).run([*tensors, 0])
+    assert tensors[1][:258].tolist() == [*[0xFF] * 257, 0]
 
 
 def test_a_load_past_its_buffer_gets_poison_where_it_races(ascendc, tensors):

@@ -69,6 +69,23 @@ def scalar_comparison(name):
     return expression, I16, lambda a, b: mask_of(getattr(torch, name)(a, 3), 2)
 
 
+def unsigned(x):
+    return x.long() & 0xFFFFFFFF
+
+
+def after(statement, result):
+    return f"[&] {{ {statement} return {result}; }}()"
+
+
+def bits_of(x):
+    return (x.view(U8)[:, None] >> torch.arange(8, dtype=U8) & 1).flatten()
+
+
+def stored(statement):
+    """Return an expression for the start of `a` after a store into it."""
+    return after(f"{statement} mem_bar(VST_VLD);", first(U8))
+
+
 LANE = torch.arange(256)
 FIVE, THIRDS = "update_mask_b16(5)", "asc_create_mask_b16(PAT_M3)"
 
@@ -137,6 +154,71 @@ CASES = {
         cast("uint16_t", "uint32_t", "PART_ODD", mask=FIVE),
         I16,
         lambda a, b: padded(a[1:5:2].int() & 0xFFFF, 64),
+    ),
+    "narrow with a sign": (
+        cast("int16_t", U8, "RS_ENABLE", "PART_EVEN"),
+        I16,
+        lambda a, b: a.clamp(min=0),
+    ),
+    "widen with a sign": (cast(I16, I32, "PART_ODD"), I16, lambda a, b: a[1::2].int()),
+    "int16 to fp16": (cast(I16, F16, "ROUND_R"), I16, lambda a, b: a.half()),
+    "fp16 to uint8": (cast(F16, U8, "ROUND_R", "RS_ENABLE", "PART_EVEN"), F16, lambda a, b: a.clamp(min=0).short()),
+    "absolute difference": binary("vabsdif", F32, lambda a, b: (a - b).abs()),
+    "relu": unary("vrelu", I32, torch.relu),
+    "leaky relu": (f"vlrelu({first(F32)}, 0.5f, {ALL})", F32, lambda a, b: torch.where(a > 0, a, a / 2)),
+    "high half of a product": (
+        f"vmull({first('uint32_t')}, {second('uint32_t')}, {ALL}).v1",
+        I32,
+        lambda a, b: (unsigned(a) * unsigned(b) >> 32).int(),
+    ),
+    "carry": (
+        as_lanes(f"vaddc({first(I32)}, {second(I32)}, {ALL}).v0"),
+        I32,
+        lambda a, b: mask_of(unsigned(a) + unsigned(b) >= 2**32, 4),
+    ),
+    "no borrow": (
+        as_lanes(f"vsubc({first(I32)}, {second(I32)}, {ALL}).v0"),
+        I32,
+        lambda a, b: mask_of(unsigned(a) >= unsigned(b), 4),
+    ),
+    "subtract a borrow": (
+        f"vsubcs({first(I32)}, {second(I32)}, update_mask_b32(5), {ALL}).v1",
+        I32,
+        lambda a, b: a - b - (LANE[:64] >= 5).int(),
+    ),
+    "cumulative histogram": (
+        after(f"auto x = {second('uint16_t')}; chistv2(&x, {first(U8)}, {THIRDS}, Bin_N1);", "x"),
+        U8,
+        lambda a, b: b.view(I16) + a[::6].long().bincount(minlength=256).cumsum(0)[128:].short(),
+    ),
+    "squeeze": (f"vsqz({first(I16)}, {THIRDS}, MODE_STORED)", I16, lambda a, b: padded(a[::3], 128)),
+    "count lanes before": (f"vusqz<int16_t>({THIRDS})", I16, lambda a, b: ((LANE[:128] + 2) // 3).short()),
+    "gather blocks": (
+        f"vgatherb(a, [&] {{ auto i = vmuls(vci<int32_t>(1, INC_ORDER), 64, {ALL}, {ZEROING}); "
+        "return (vector_u32&)i; }(), update_mask_b32(3))",
+        U8,
+        lambda a, b: padded(a.view(8, 32)[2::2].flatten(), 256),
+    ),
+    "advance a pointer": (
+        "vlds_norm(vlds_norm_postupdate((float*)a, 8).v1, 0)",
+        F32,
+        lambda a, b: torch.cat([a, b])[8:72],
+    ),
+    "store spaced blocks": (
+        stored(f"vsstb({second(U8)}, a, 3 << 16, update_mask_b8(40));"),
+        U8,
+        lambda a, b: torch.cat([b[:32], a[32:96], b[32:40], a[104:]]),
+    ),
+    "load a mask": (as_lanes("plds_norm((uint32_t*)a, 32)"), U8, lambda a, b: bits_of(a[32:64])),
+    "upsample a mask": (
+        as_lanes("plds_upsample((uint32_t*)a, 0)"),
+        U8,
+        lambda a, b: bits_of(a[:16]).repeat_interleave(2),
+    ),
+    "store a packed mask": (
+        stored(f"psts_pack({FIVE}, (uint32_t*)a, 0);"),
+        U8,
+        lambda a, b: torch.cat([padded(torch.tensor([31], dtype=U8), 16), a[16:]]),
     ),
     "saturate integers": (
         cast("uint16_t", U8, "RS_ENABLE", "PART_ODD"),

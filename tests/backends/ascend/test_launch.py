@@ -142,6 +142,17 @@ def test_threads_reduce_and_assertions_surface(sample):
     assert caught.value.kind == "assertion"
 
 
+@pytest.mark.level(1)
+@pytest.mark.backend("ascend-sim")
+def test_buffers_may_have_symbolic_sizes_and_a_kernel_prints(sample, capfd):
+    x, y = torch.randn(3, 256), torch.empty(3, 256)
+    sample("doubled_by_threads")(x, y)
+    assert torch.equal(y, 2 * x)
+    assert capfd.readouterr().out.endswith("msg='rows' BlockIdx=0: dtype=int32 value=3\n")
+    with pytest.raises(NotImplementedError, match=f"needs {2 * 109 * 1024} bytes of unified buffer"):
+        sample("doubled_by_threads")(torch.ones(109, 256), torch.empty(109, 256))
+
+
 @pytest.fixture
 def npu(monkeypatch):
     """Stand-ins for a tensor on the second NPU, `torch.npu` and `tilelang.compile`, which log what they are asked."""

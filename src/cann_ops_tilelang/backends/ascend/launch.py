@@ -8,7 +8,7 @@ import torch
 
 from cann_ops_tilelang import config
 from cann_ops_tilelang.backends import accelerator, locks
-from cann_ops_tilelang.backends.ascend import limits, lowering
+from cann_ops_tilelang.backends.ascend import lowering
 from cann_ops_tilelang.backends.ascend.simulator.program import Program
 from cann_ops_tilelang.backends.definition import Definition
 from cann_ops_tilelang.backends.simulator import signature
@@ -92,5 +92,5 @@ def simulated_function(prim_func: Any, out_idx: int | Sequence[int] | None, targ
     with locks.tilelang:
         lowered = lowering.lower_function(prim_func, "ascend", signature.ORIGINS)
     for each in lowered.kernels:
-        limits.require_ub_fits(each.name, each.ub_bytes, each.uses_simt)
+        each.require_buffers_fit()
     return Function(prim_func, out_idx, lowered, Program)

@@ -1,7 +1,7 @@
 """From a TileLang kernel to AscendC or PTO source. It needs no CANN, and a cached result needs no TileLang."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -20,10 +20,21 @@ _FILE = "lowered.json"
 class Lowered(signature.Generated):
     """With what a launch needs to know about the kernel."""
 
-    ub_bytes: int
+    ub_bytes: signature.Expression
     uses_simt: bool
     ub_buffers: list[ub_layout.UbBuffer]
     cores: signature.Expression
+    cube_buffers: Sequence[ub_layout.CubeBuffer] = ()
+
+    def require_buffers_fit(self, values: Mapping[str, Any] | None = None) -> None:
+        """Raise `NotImplementedError` if the buffers overflow a memory. Symbolic sizes count only given `values`."""
+        if values is None and not isinstance(self.ub_bytes, int):
+            return
+        limits.require_ub_fits(self.name, signature.evaluate(self.ub_bytes, values or {}), self.uses_simt)
+        for buffer in self.cube_buffers:
+            if values is not None or (isinstance(buffer.offset, int) and isinstance(buffer.size, int)):
+                end = signature.evaluate(["Add", buffer.offset, buffer.size], values or {})
+                limits.require_cube_buffer_fits(self.name, buffer.name, buffer.memory, end)
 
 
 @contextmanager
@@ -40,7 +51,7 @@ def keep_assertions() -> Iterator[None]:
 
 
 def fetch(name: str, key: Mapping[str, object], trace: Callable[[], Any], target: str) -> Lowered:
-    """Return the lowering of the kernel that `key` identifies and `trace` returns, unless it overflows UB."""
+    """Return the lowering of the kernel that `key` identifies and `trace` returns, unless it overflows a memory."""
     if target not in TARGETS:
         raise ValueError(f"target must be one of {TARGETS}, got {target!r}")
 
@@ -55,8 +66,9 @@ def fetch(name: str, key: Mapping[str, object], trace: Callable[[], Any], target
     with cache.fetch(f"{target}-{name}", key, build) as entry:
         fields = signature.read_fields(entry / _FILE)
     fields["ub_buffers"] = [ub_layout.UbBuffer(**buffer) for buffer in fields["ub_buffers"]]
+    fields["cube_buffers"] = [ub_layout.CubeBuffer(**buffer) for buffer in fields["cube_buffers"]]
     lowered = Lowered(**fields)
-    limits.require_ub_fits(lowered.name, lowered.ub_bytes, lowered.uses_simt)
+    lowered.require_buffers_fit()
     return lowered
 
 
@@ -71,10 +83,11 @@ def lower_function(prim_func: Any, target_name: str, pass_configs: Mapping[str, 
     def complete(generated: signature.Generated, attributes: Any) -> Lowered:
         return Lowered(
             **vars(generated),
-            ub_bytes=int(attributes.get("dyn_shared_memory_buf", 0)),
+            ub_bytes=signature.describe(attributes.get("dyn_shared_memory_buf", 0)),
             uses_simt=generated.entry in recorder.simt_kernels,
             ub_buffers=recorder.buffers[generated.entry],
             cores=signature.describe(attributes["thread_extent"]["blockIdx.x"]),
+            cube_buffers=recorder.cube_buffers[generated.entry],
         )
 
     return signature.lower(prim_func, target(target_name), pass_configs, complete, recorder.instrument())

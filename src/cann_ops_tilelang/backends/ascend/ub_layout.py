@@ -1,15 +1,25 @@
-"""Where each buffer of a kernel lies in UB.
+"""Where each buffer of a kernel lies in UB, and in the Cube's memories.
 
-TileLang merges the buffers into one array and keeps no map. Its pass only adds a constant to each index, so the map
-follows from the accesses before and after it.
+TileLang merges the buffers of a memory into one array and keeps no map. Its plan depends only on the allocations, so
+the map comes from merging a copy of the kernel in which each allocation is followed by a pointer to its first byte.
 """
 
 import math
 from dataclasses import dataclass
 from typing import Any
 
+from cann_ops_tilelang.backends.simulator.signature import Expression, describe
+
 _MERGE_PASS = "tl.MergeUBAllocations"
-_UB_SCOPES = ("shared", "shared.dyn")
+_MARKER = "first_byte"
+_MEMORIES = {
+    "shared": "UB",
+    "shared.l1": "L1",
+    "shared.l0a": "L0A",
+    "shared.l0b": "L0B",
+    "shared.l0c": "L0C",
+    "shared.ss": "SS",
+}
 
 
 @dataclass(frozen=True)
@@ -17,19 +27,31 @@ class UbBuffer:
     """A buffer's bytes in UB. Buffers that are never live together may overlap."""
 
     name: str
-    offset: int
-    size: int
-    version_size: int  # of one copy, where a pipeline keeps several
+    offset: Expression
+    size: Expression
+    version_size: Expression  # of one copy, where a pipeline keeps several
+
+
+@dataclass(frozen=True)
+class CubeBuffer:
+    """A buffer's bytes in L1, L0A, L0B or L0C, or in SS, through which the Cube and its vector cores pass scalars."""
+
+    memory: str
+    name: str
+    offset: Expression
+    size: Expression
 
 
 class LayoutRecorder:
-    """Watches one lowering, and then holds each kernel's `buffers`, and the names of the `simt_kernels`."""
+    """Watches one lowering, and then holds each kernel's `buffers` in UB and `cube_buffers`, and the `simt_kernels`."""
 
     def __init__(self, prim_func: Any) -> None:
         self.buffers: dict[str, list[UbBuffer]] = {}
+        self.cube_buffers: dict[str, list[CubeBuffer]] = {}
         self.simt_kernels: set[str] = set()
-        self._declared = _allocations(prim_func)
-        self._before: Any = None
+        declared = [node.buffer for node in _nodes(prim_func, "AllocBuffer")]
+        declared += [buffer for block in _nodes(prim_func, "SBlock") for buffer in block.alloc_buffers]
+        self._declared = [buffer for buffer in declared if _memory(buffer) == "UB"]
 
     def instrument(self) -> Any:
         """Return the instrument to give to the lowering's `PassContext`."""
@@ -41,75 +63,72 @@ class LayoutRecorder:
         class Instrument:
             def run_before_pass(self, module: Any, info: Any) -> None:
                 if info.name == _MERGE_PASS:
-                    recorder._before = dict(module.functions.items())
-
-            def run_after_pass(self, module: Any, info: Any) -> None:
-                if info.name == _MERGE_PASS:
-                    for name, function in recorder._before.items():
-                        recorder._compare(name.name_hint, function, module[name.name_hint])
+                    for name, function in module.functions.items():
+                        recorder._record(name.name_hint, function)
 
         return Instrument()
 
-    def _compare(self, kernel: str, before: Any, after: Any) -> None:
-        from tilelang import tvm
-
-        if any(block.name_hint == "SIMT_VF" for block in _nodes(before, "SBlock")):
+    def _record(self, kernel: str, function: Any) -> None:
+        if any(block.name_hint == "SIMT_VF" for block in _nodes(function, "SBlock")):
             self.simt_kernels.add(kernel)
-        buffers = self.buffers[kernel] = []
-        sizes = _allocations(before)
-        analyzer = tvm.arith.Analyzer()
-        placed = set()
-        for (data, dtype, old), (_, _, new) in zip(_accesses(before), _accesses(after), strict=True):
-            if data not in placed:
-                placed.add(data)
-                offset = (
-                    int(analyzer.simplify(_first(new, analyzer) - _first(old, analyzer)))
-                    * dtype.bits
-                    * dtype.lanes
-                    // 8
-                )
-                size = sizes[data]
-                declared = [bytes_ for other, bytes_ in self._declared.items() if other.name == data.name]
-                versions = max(1, size // max(declared, default=size))
-                buffers.append(UbBuffer(data.name, offset, size, size // versions))
-        buffers.sort(key=lambda buffer: buffer.offset)
+        self.buffers[kernel], self.cube_buffers[kernel] = [], []
+        for buffer, offset in _placed(function):
+            name, memory, size = buffer.data.name, _memory(buffer), _bytes(buffer)
+            if memory == "UB":
+                self.buffers[kernel].append(UbBuffer(name, offset, size, self._version_size(name, size)))
+            elif memory:
+                self.cube_buffers[kernel].append(CubeBuffer(memory, name, offset, size))
+
+    def _version_size(self, name: str, size: Expression) -> Expression:
+        declared = [_bytes(buffer) for buffer in self._declared if buffer.data.name == name]
+        largest = max((one for one in declared if isinstance(one, int)), default=0)
+        return size // max(1, size // largest) if isinstance(size, int) and largest else size
 
 
-def _first(index: Any, analyzer: Any) -> Any:
-    """Return a scalar index, or the first lane of a vector's. That may be a ramp only once it is simplified."""
-    return index if index.dtype.lanes == 1 else analyzer.simplify(index).base
+def _placed(function: Any) -> list[tuple[Any, Expression]]:
+    """Return each buffer on the chip with its offset in bytes."""
+    from tilelang import tvm
+    from tilelang.ascend import pipeline, transform
+
+    tirx, buffers = tvm.tirx, []
+
+    def mark(allocation: Any) -> Any:
+        if not _memory(allocation.buffer):
+            return None
+        buffers.append(allocation.buffer)
+        pointer = tirx.call_intrin("handle", "tirx.tvm_access_ptr", tirx.const(0, "uint8"), buffers[-1].data, 0, 1, 1)
+        return tirx.SeqStmt([allocation, tirx.Evaluate(tirx.call_extern("int32", _MARKER, len(buffers) - 1, pointer))])
+
+    marked = function.with_body(tirx.stmt_functor.ir_transform(function.body, None, mark, ["tirx.AllocBuffer"]))
+    if not buffers:
+        return []
+    merge = transform.MergeUBAllocations(pipeline._MERGE_UB_ALIGNMENT, pipeline.should_disable_shared_memory_reuse())
+    with tvm.transform.PassContext():  # without the instrument
+        merged = merge(tvm.IRModule({"marked": marked}))["marked"]
+    calls = [node.value.args for node in _nodes(merged, "Evaluate") if isinstance(node.value, tirx.Call)]
+    markers = [call for call in calls if call and isinstance(call[0], tirx.StringImm) and call[0].value == _MARKER]
+    return [(buffers[int(index)], _simplified(pointer.args[2])) for _, index, pointer in markers]
 
 
-def _nodes(function: Any, *kinds: str) -> list[Any]:
-    # Unlike `post_order_visit`, this meets a shared node once for each use.
+def _nodes(function: Any, kind: str) -> list[Any]:
+    # Unlike `post_order_visit`, this calls back into Python only for the nodes of that kind.
     from tilelang import tvm
 
     nodes: list[Any] = []
-    tvm.tirx.stmt_functor.ir_transform(function.body, None, nodes.append, [f"tirx.{kind}" for kind in kinds])
+    tvm.tirx.stmt_functor.ir_transform(function.body, None, nodes.append, [f"tirx.{kind}"])
     return nodes
 
 
-def _allocations(function: Any) -> dict[Any, int]:
-    """Return the bytes of each allocation in UB, by its data pointer."""
-    buffers = [node.buffer for node in _nodes(function, "AllocBuffer")]
-    buffers += [buffer for block in _nodes(function, "SBlock") for buffer in block.alloc_buffers]
-    return {
-        buffer.data: -(-math.prod(map(int, buffer.shape)) * buffer.dtype.bits * buffer.dtype.lanes // 8)
-        for buffer in buffers
-        if buffer.scope() in _UB_SCOPES
-    }
+def _memory(buffer: Any) -> str | None:
+    return _MEMORIES.get(buffer.scope().removesuffix(".dyn"))
 
 
-def _accesses(function: Any) -> list[tuple[Any, Any, Any]]:
-    """Return the data pointer, element type and index of each access to UB, in order."""
-    accesses = []
-    for node in _nodes(function, "Call", "BufferLoad", "BufferStore"):
-        if type(node).__name__ != "Call":
-            data, dtype, index = node.buffer.data, node.buffer.dtype, node.indices[-1]
-        elif getattr(node.op, "name", "") == "tirx.tvm_access_ptr":
-            data, dtype, index = node.args[1], node.args[0].dtype, node.args[2]
-        else:
-            continue
-        if getattr(getattr(data, "type_annotation", None), "storage_scope", None) in _UB_SCOPES:
-            accesses.append((data, dtype, index))
-    return accesses
+def _bytes(buffer: Any) -> Expression:
+    bits = math.prod(buffer.shape, start=buffer.dtype.bits * buffer.dtype.lanes)
+    return _simplified((bits + 7) // 8)
+
+
+def _simplified(expression: Any) -> Expression:
+    from tilelang import tvm
+
+    return describe(expression if isinstance(expression, int) else tvm.arith.Analyzer().simplify(expression))

@@ -97,3 +97,83 @@ def narrow_casts(width):
             T.copy(nibbles_ub[:packed_width], nibbles_out)
 
     return narrow_casts
+
+
+def doubled_product():
+    """y = 2 a bᵀ, with a partial last tile along K. The sums are cleared at the tile numbered `first`."""
+
+    @T.prim_func
+    def doubled_product(
+        a: T.Tensor((96, 200), "bfloat16"),
+        b: T.Tensor((64, 200), "bfloat16"),
+        y: T.Tensor((96, 64), "float32"),
+        first: T.int32,
+    ):
+        with T.Kernel(3) as core:
+            a_l1, b_l1 = T.alloc_l1((32, 64), "bfloat16"), T.alloc_l1((64, 64), "bfloat16")
+            sums, y_ub = T.alloc_l0c((32, 64), "float32"), T.alloc_shared((16, 64), "float32")
+            for tile in T.Pipelined(4, num_stages=2):
+                T.copy(a[core * 32, tile * 64], a_l1)
+                T.copy(b[0, tile * 64], b_l1)
+                T.gemm(a_l1, b_l1, sums, transpose_B=True, clear_accum=tile == first)
+            T.dual_copy(sums, y_ub)
+            with T.SimdVF():
+                for row in T.serial(16):
+                    S.vsts(y_ub[row, 0], S.vmuls(S.vld(y_ub[row, 0]), 2.0))
+            T.dual_copy(y_ub, y[core * 32 : core * 32 + 32, :])
+
+    return doubled_product
+
+
+def scaled_product(dtype):
+    """y = a bᵀ for MX operands. A word of the scales has those of 64 columns of one row."""
+
+    @T.prim_func
+    def scaled_product(
+        a: T.Tensor((32, 128), dtype),
+        b: T.Tensor((32, 128), dtype),
+        a_scales: T.Tensor((2, 32), "uint16"),
+        b_scales: T.Tensor((2, 32), "uint16"),
+        y: T.Tensor((32, 32), "float32"),
+    ):
+        with T.Kernel(1):
+            a_l1, b_l1 = T.alloc_l1((32, 128), dtype), T.alloc_l1((32, 128), dtype)
+            a_scales_l1, b_scales_l1 = T.alloc_l1((32, 2), "uint16"), T.alloc_l1((32, 2), "uint16")
+            sums = T.alloc_l0c((32, 32), "float32")
+            T.copy(a, a_l1)
+            T.copy(b, b_l1)
+            T.copy(a_scales, a_scales_l1, transpose=True)
+            T.copy(b_scales, b_scales_l1, transpose=True)
+            T.gemm_blockscaled(a_l1, b_l1, sums, a_scales_l1, b_scales_l1, transpose_B=True, clear_accum=True)
+            T.copy(sums, y)
+
+    return scaled_product
+
+
+def too_large_for_l1():
+    @T.prim_func
+    def too_large_for_l1(x: T.Tensor((512, 512), "float32")):
+        with T.Kernel(1):
+            x_l1 = T.alloc_l1((512, 512), "float32")
+            T.copy(x, x_l1)
+
+    return too_large_for_l1
+
+
+def doubled_by_threads():
+    """y = 2 x, with two elements for each thread, between two buffers whose size is symbolic."""
+    rows = T.dynamic("rows")
+
+    @T.prim_func
+    def doubled_by_threads(x: T.Tensor((rows, 256), "float32"), y: T.Tensor((rows, 256), "float32")):
+        with T.Kernel(1):
+            x_ub, y_ub = T.alloc_shared((rows, 256), "float32"), T.alloc_shared((rows, 256), "float32")
+            T.copy(x, x_ub)
+            with T.SimtVF(threads=128):
+                for row in T.serial(rows):
+                    for column in T.Parallel(256):
+                        y_ub[row, column] = x_ub[row, column] * 2
+            T.copy(y_ub, y)
+            T.print(rows, msg="rows")
+
+    return doubled_by_threads

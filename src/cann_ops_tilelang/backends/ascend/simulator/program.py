@@ -1,21 +1,31 @@
 """A lowered kernel in the model of Ascend."""
 
+import functools
 import importlib.util
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from cann_ops_tilelang.backends.ascend.limits import CUBE_BYTES
 from cann_ops_tilelang.backends.ascend.lowering import Lowered
 from cann_ops_tilelang.backends.ascend.simulator.instrument import instrument
 from cann_ops_tilelang.backends.simulator import driver, signature
 from cann_ops_tilelang.backends.simulator.build import Model
+
+# The model and a fault's dump have all memories in one range of addresses. This mirrors model/memory.h.
+_START = {memory: index * 512 * 1024 for index, memory in enumerate(("UB", "L1", "L0A", "L0B", "L0C", "SS"))}
+_VECTOR_CORES_AND_CUBES = {"vector": (1, 0), "cube": (0, 1), "mix": (2, 1)}
 
 
 class Program(driver.Program[Lowered]):
     """It is built with TileLang's own Ascend templates."""
 
     model = Model("ascend", Path(__file__).parent)
-    counted = "gm_read_bytes", "gm_written_bytes", "copies", "vector_instructions", "simt_threads"
+    counted = (
+        *("gm_read_bytes", "gm_written_bytes", "copies", "vector_instructions", "simt_threads"),
+        *("l0_loaded_bytes", "matrix_instructions", "multiply_adds"),
+    )
 
     def __init__(self, lowered: Lowered) -> None:
         spec = importlib.util.find_spec("tilelang")
@@ -28,5 +38,21 @@ class Program(driver.Program[Lowered]):
         cores = signature.evaluate(lowered.cores, values)
         if cores < 0:
             raise ValueError(f"{lowered.name} cannot run on {cores} cores")
-        buffers = [(ub.name, ub.offset, ub.size, ub.version_size) for ub in lowered.ub_buffers]
-        return driver.Geometry([cores], [], lowered.ub_bytes, buffers, {"cores": cores, "ub_bytes": lowered.ub_bytes})
+        lowered.require_buffers_fit(values)
+        ub_bytes, buffers = signature.evaluate(lowered.ub_bytes, values), self._buffers(values)
+        memory_bytes = max([ub_bytes, *(offset + size for _, offset, size, _ in buffers)])
+        (kind,) = re.findall(rf"__global__ __(\w+)__.* {lowered.entry}\(", lowered.source)
+        units = _VECTOR_CORES_AND_CUBES[kind]
+        return driver.Geometry([cores], units, memory_bytes, buffers, {"cores": cores, "ub_bytes": ub_bytes})
+
+    def _buffers(self, values: Mapping[str, Any]) -> list[tuple[str, int, int, int]]:
+        value = functools.partial(signature.evaluate, values=values)
+        buffers = [
+            (ub.name, value(ub.offset), value(ub.size), value(ub.version_size)) for ub in self.lowered.ub_buffers
+        ]
+        for buffer in self.lowered.cube_buffers:
+            size = value(buffer.size)
+            buffers.append((buffer.name, _START[buffer.memory] + value(buffer.offset), size, size))
+        if "gemm_l1<" in self.lowered.source:  # a product of buffers in L1 takes L0A and L0B without allocating them
+            buffers += [(memory, _START[memory], CUBE_BYTES[memory], CUBE_BYTES[memory]) for memory in ("L0A", "L0B")]
+        return sorted((buffer for buffer in buffers if buffer[2] > 0), key=lambda buffer: buffer[1])

@@ -1,4 +1,4 @@
-// When each byte of UB was last accessed in one way, such as written by one pipe.
+// When each byte of a memory was last accessed in one way, such as written by one pipe.
 #pragma once
 
 #include <algorithm>
@@ -11,20 +11,25 @@ namespace ascend_sim {
 
 using Time = uint32_t;
 
-inline constexpr size_t kUbBytes = 256 << 10;
-
 // Nearly all accesses cover whole blocks, so bytes get their own entries only in the other case.
 class AccessLog {
  public:
+  // calloc leaves untouched pages unmapped.
+  explicit AccessLog(size_t bytes)
+      : times_(static_cast<Time*>(std::calloc(bytes + 2 * bytes / kBlockBytes, sizeof(Time))), std::free),
+        any_(times_.get()),
+        whole_(any_ + bytes / kBlockBytes),
+        byte_(whole_ + bytes / kBlockBytes) {}
+
   void record(size_t begin, size_t end, Time time) {
     latest_ = time;
     for (size_t at = begin; at < end;) {
       const size_t block = at / kBlockBytes, stop = std::min(end, (block + 1) * kBlockBytes);
-      times_->any[block] = time;
+      any_[block] = time;
       if (stop - at == kBlockBytes) {
-        times_->whole[block] = time;
+        whole_[block] = time;
       } else {
-        std::fill(times_->byte + at, times_->byte + stop, time);
+        std::fill(byte_ + at, byte_ + stop, time);
       }
       at = stop;
     }
@@ -35,9 +40,9 @@ class AccessLog {
     if (latest_ <= time) return end;
     for (size_t at = begin; at < end;) {
       const size_t block = at / kBlockBytes;
-      if (times_->any[block] <= time) {
+      if (any_[block] <= time) {
         at = (block + 1) * kBlockBytes;
-      } else if (times_->whole[block] > time || times_->byte[at] > time) {
+      } else if (whole_[block] > time || byte_[at] > time) {
         return at;
       } else {
         ++at;
@@ -47,13 +52,9 @@ class AccessLog {
   }
 
  private:
-  struct Times {
-    Time any[kUbBytes / kBlockBytes], whole[kUbBytes / kBlockBytes], byte[kUbBytes];
-  };
-
   Time latest_ = 0;
-  // calloc leaves untouched pages unmapped.
-  std::unique_ptr<Times, void (*)(void*)> times_{static_cast<Times*>(std::calloc(1, sizeof(Times))), std::free};
+  std::unique_ptr<Time[], void (*)(void*)> times_;
+  Time *any_, *whole_, *byte_;
 };
 
 }  // namespace ascend_sim

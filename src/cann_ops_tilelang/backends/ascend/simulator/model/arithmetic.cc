@@ -13,6 +13,7 @@ constexpr auto kAdd = [](auto a, auto b) { return a + b; };
 constexpr auto kMultiply = [](auto a, auto b) { return a * b; };
 constexpr auto kMaximum = [](auto a, auto b) { return maximum(a, b); };
 constexpr auto kMinimum = [](auto a, auto b) { return minimum(a, b); };
+constexpr auto kLeak = [](float value, float slope) { return value > 0 ? value : value * slope; };
 
 struct MultiplyAdd {
   float operator()(float a, float b, float c) const { return std::fma(a, b, c); }
@@ -66,7 +67,29 @@ void asc_abs(Out dst, In a, Mask mask) {
   elementwise<kWithSign>(__func__, dst, mask, [](auto x) { return std::abs(x); }, a);
 }
 
+void asc_abs_sub(Out dst, In a, In b, Mask mask) {
+  elementwise<kHalfAndFloat>(__func__, dst, mask, [](float x, float y) { return std::fabs(x - y); }, a, b);
+}
+
 void asc_neg(Out dst, In a, Mask mask) { elementwise<kWithSign>(__func__, dst, mask, std::negate{}, a); }
+
+// NaN stays, so that poison does.
+void asc_relu(Out dst, In a, Mask mask) {
+  elementwise<kHalfAndFloat | types({Type::s32})>(__func__, dst, mask, [](auto x) { return x < 0 ? 0 : x; }, a);
+}
+
+void asc_prelu(Out dst, In a, In slope, Mask mask) { elementwise<kHalfAndFloat>(__func__, dst, mask, kLeak, a, slope); }
+
+void asc_leakyrelu(Out dst, In a, Scalar slope, Mask mask) {
+  elementwise<kHalfAndFloat>(__func__, dst, mask, kLeak, a, broadcast(a.type, slope));
+}
+
+void asc_mull(Out low, Out high, In a, In b, Mask mask) {
+  Register product(low.type);
+  elementwise<kInt32>(__func__, product, mask, kMultiply, a, b);
+  map_lanes<int64_t>(high, mask, [](int64_t x, int64_t y) { return x * y >> 32; }, a, b);
+  std::memcpy(low.bytes, product.bytes, kVectorBytes);
+}
 
 void asc_div(Out dst, In a, In b, Mask mask) {
   const Flush flush(dst.type);

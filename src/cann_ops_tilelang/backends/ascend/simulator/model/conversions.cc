@@ -18,20 +18,24 @@ struct Supported {
 };
 
 constexpr Supported kSupported[] = {
-    {Type::f32, types({Type::bf16, Type::s32}), kFiveRoundings},
+    {Type::f32, types({Type::bf16, Type::s32, Type::s16}), kFiveRoundings},
     {Type::f32, types({Type::f16}), kFiveRoundings | rounding_bit(Rounding::kOdd)},
     {Type::f32, types({Type::e4m3, Type::e5m2}), kNearestOnly},
     {Type::f16, types({Type::f32}), kNearestOnly},
-    {Type::f16, types({Type::bf16}), kFiveRoundings},
+    {Type::f16, types({Type::bf16, Type::s32, Type::s16}) | kInt8, kFiveRoundings},
     {Type::bf16, types({Type::f32}), kNearestOnly},
-    {Type::bf16, types({Type::e2m1}), kFiveRoundings},
+    {Type::bf16, types({Type::f16, Type::e2m1, Type::s32}), kFiveRoundings},
     {Type::e4m3, types({Type::f32}), kNearestOnly},
     {Type::e5m2, types({Type::f32}), kNearestOnly},
     {Type::e2m1, types({Type::bf16}), kNearestOnly},
     {Type::s32, types({Type::f32}), kFiveRoundings},
-    {Type::u8, types({Type::u16, Type::u32}), kNearestOnly},
+    {Type::s32, kInt16 | types({Type::u8}), kNearestOnly},
+    {Type::s16, types({Type::f16}), kFiveRoundings},
+    {Type::s16, kInt32 | types({Type::f32, Type::u8}), kNearestOnly},
+    {Type::s8, types({Type::f16, Type::s16, Type::s32}), kNearestOnly},
+    {Type::u8, types({Type::f16, Type::u16, Type::u32}), kNearestOnly},
     {Type::u16, types({Type::u8, Type::u32}), kNearestOnly},
-    {Type::u32, types({Type::u8, Type::u16}), kNearestOnly},
+    {Type::u32, kInt16 | types({Type::u8}), kNearestOnly},
 };
 
 void require_supported(Type from, Type to, const Conversion& conversion) {
@@ -50,9 +54,7 @@ struct Placement {
   int bits, lane_bits, part;
 
   Placement(Type type, int lane_bytes, Part chosen)
-      : bits(type == Type::e2m1 ? 4 : 8 * width_of(type)),
-        lane_bits(8 * lane_bytes),
-        part(bits == lane_bits ? 0 : int(chosen)) {}
+      : bits(bits_of(type)), lane_bits(8 * lane_bytes), part(bits == lane_bits ? 0 : int(chosen)) {}
 
   int first_bit(int index) const {
     return bits == 4 ? index / 2 * 32 + part * 8 + index % 2 * 4 : index * lane_bits + part * bits;
@@ -69,14 +71,20 @@ struct Placement {
   }
 };
 
-uint32_t float_to_int32(float value, Rounding rounding, bool saturate) {
+template <typename Number>
+int64_t saturated(Type type, Number value) {
+  const int64_t values = int64_t{1} << bits_of(type), lowest = contains(kSigned, type) ? -values / 2 : 0;
+  return std::clamp<Number>(value, lowest, lowest + values - 1);
+}
+
+uint32_t float_to_integer(Type type, float value, Rounding rounding, bool saturate) {
   if (std::isnan(value)) return 0;
   const double whole = rounding == Rounding::kNearestEven   ? std::nearbyint(value)
                        : rounding == Rounding::kNearestAway ? std::round(value)
                        : rounding == Rounding::kFloor       ? std::floor(value)
                        : rounding == Rounding::kCeil        ? std::ceil(value)
                                                             : std::trunc(value);
-  return int64_t(saturate || std::isinf(value) ? std::clamp(whole, -0x1p31, 0x1p31 - 1) : std::fmod(whole, 0x1p32));
+  return saturate || std::isinf(value) ? saturated(type, whole) : int64_t(std::fmod(whole, 0x1p32));
 }
 
 float int32_to_float(int32_t value, Rounding rounding) {
@@ -92,17 +100,17 @@ void convert_elements(uint32_t* elements, int count, Type from, Type to, const C
   const Rounding rounding = conversion.rounding;
   const bool saturate = conversion.saturation == Saturation::kOn;
   if (is_integer(from) && is_integer(to)) {
-    if (saturate) map([&](uint32_t value) { return std::min(value, ~0u >> (32 - 8 * width_of(to))); });
-    return;
+    return map(
+        [&](uint32_t bits) { return saturate ? saturated(to, integer_of(from, bits)) : integer_of(from, bits); });
   }
   // Everything else passes through fp32, where only an int32 can be inexact.
-  if (from == Type::s32) {
-    map([&](uint32_t bits) { return std::bit_cast<uint32_t>(int32_to_float(bits, rounding)); });
+  if (is_integer(from)) {
+    map([&](uint32_t bits) { return std::bit_cast<uint32_t>(int32_to_float(integer_of(from, bits), rounding)); });
   } else if (from != Type::f32) {
     map([format = format_of(from)](uint32_t bits) { return std::bit_cast<uint32_t>(decode(format, bits)); });
   }
-  if (to == Type::s32) {
-    map([&](uint32_t bits) { return float_to_int32(std::bit_cast<float>(bits), rounding, saturate); });
+  if (is_integer(to)) {
+    map([&](uint32_t bits) { return float_to_integer(to, std::bit_cast<float>(bits), rounding, saturate); });
   } else if (to != Type::f32) {
     // asc_init makes the CTRL register override the instruction's flag, and CTRL leaves floats unsaturated.
     const Format format = format_of(to);
@@ -123,7 +131,8 @@ void convert(Out dst, In src, Mask mask, Conversion conversion) {
   convert_elements(elements, count, src.type, dst.type, conversion);
   if (!all_active(mask, width_of(src.type))) {
     // Only for these do the documents say whether a widening conversion masks its source or its result.
-    const bool masks_source = is_integer(src.type) && width_of(dst.type) == 2 * width_of(src.type);
+    const bool masks_source =
+        contains(kIntegers & ~kSigned, src.type) && dst.type == unsigned_of(2 * width_of(src.type));
     for (int index = 0; index < count; ++index) {
       const bool active = bit(mask, from.first_bit(index) / 8);
       if (!masks_source && active != bit(mask, index * lane_bytes)) {

@@ -10,25 +10,21 @@ namespace {
 
 constexpr int64_t kMaxBursts = (1 << 12) - 1;
 constexpr int64_t kMaxUbLength = (1 << 21) - 1;
-constexpr int64_t kMaxGmStride = (int64_t{1} << 40) - 1;
 
 void require_range(const uint8_t* ub, const char* name, int64_t value, int64_t limit) {
-  if (value < 0 || value > limit) {
-    fail("undefined", ub_buffer_name(ub), "the copy's %s is %lld, outside 0 to %lld", name, (long long)value,
-         (long long)limit);
-  }
+  own_ub().require_range(own_ub().offset_of(ub), name, value, limit);
 }
 
 // Checks a copy and starts it. Returns false if it is empty.
 bool start_copy(pipe_t pipe, const uint8_t* ub, int64_t bursts, int64_t burst_bytes, int64_t ub_stride,
                 int64_t gm_stride) {
-  require_range(ub, "burst count", bursts, kMaxBursts);
-  require_range(ub, "burst length", burst_bytes, kMaxUbLength);
+  require_range(ub, "the copy's burst count", bursts, kMaxBursts);
+  require_range(ub, "the copy's burst length", burst_bytes, kMaxUbLength);
   if (bursts == 0 || burst_bytes == 0) return false;
   require_ub_alignment(ub, kBlockBytes);
   if (bursts > 1) {
-    require_range(ub, "UB stride", ub_stride, kMaxUbLength);
-    require_range(ub, "GM stride", gm_stride, kMaxGmStride);
+    require_range(ub, "the copy's UB stride", ub_stride, kMaxUbLength);
+    require_range(ub, "the copy's GM stride", gm_stride, kMaxGmStride);
     if (ub_stride == 0) fail("undefined", ub_buffer_name(ub), "the copy's UB stride is 0");
     if (ub_stride != burst_bytes) require_ub_alignment(ub + ub_stride, kBlockBytes);
   }
@@ -53,8 +49,8 @@ void asc_copy_gm2ub_align(Address dst, Address src, int64_t bursts, int64_t burs
   const int left_bytes = left_padding * width, right_bytes = right_padding * width;
   const bool packed = bursts > 1 && dst_stride == burst_bytes;
   const bool explicit_padding = left_bytes || right_bytes;
-  require_range(dst.bytes, "left padding", left_bytes, packed ? 0 : kBlockBytes);
-  require_range(dst.bytes, "right padding", right_bytes, packed ? 0 : kBlockBytes);
+  require_range(dst.bytes, "the copy's left padding", left_bytes, packed ? 0 : kBlockBytes);
+  require_range(dst.bytes, "the copy's right padding", right_bytes, packed ? 0 : kBlockBytes);
   if ((explicit_padding || constant_padding) && !core->padding) {
     fail("undefined", ub_buffer_name(dst.bytes), "the copy pads, but no padding value is set");
   }
@@ -82,8 +78,7 @@ void asc_copy_ub2gm_align(Address dst, Address src, int64_t bursts, int64_t burs
     const uint8_t* from = src.bytes + burst * src_stride;
     uint8_t* to = dst.bytes + burst * dst_stride;
     check_ub(Access::kRead, PIPE_MTE3, from, burst_bytes);
-    check_gm(Access::kWrite, PIPE_MTE3, to, burst_bytes);
-    std::memcpy(to, from, burst_bytes);
+    store_to_gm(PIPE_MTE3, to, from, burst_bytes);
   }
 }
 

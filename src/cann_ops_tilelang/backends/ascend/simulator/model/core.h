@@ -1,26 +1,37 @@
-// One vector core.
+// An AI core: the Cube, two vector cores, and their memories. A launch has one for each block of its grid.
 //
-// Its four pipes run at once on the device, but here each operation completes in program order and takes the next
-// time. What the device would guarantee is tracked apart, as a vector clock: `known[p][q]` is the time up to which
-// pipe q's operations are complete before pipe p's next one starts. Only synchronisation advances it.
+// All their pipes run at once on the device, but here each operation completes in its core's program order and takes
+// the next time. What the device would guarantee is tracked apart, as a vector clock: `known[p][q]` is the time up to
+// which the operations of pipe q, on any of the three cores, are complete before pipe p's next one starts. Only
+// synchronisation advances it.
 #pragma once
 
 #include <array>
+#include <deque>
+#include <map>
 #include <optional>
 
-#include "access_log.h"
+#include "ascend_sim/cube_api.h"
 #include "launch.h"
+#include "memory.h"
 
 namespace ascend_sim {
 
+enum Unit { kFirstVector, kSecondVector, kCube, kUnits };
+
 inline constexpr int kPipes = PIPE_ALL;
-inline constexpr int kEvents = 8;
 inline constexpr int kMutexes = 32;
 inline constexpr int kCoreFlags = 16;
-inline constexpr const char* kPipeNames[kPipes] = {"S", "V", "MTE2", "MTE3"};
-inline constexpr uint8_t kPoison = 0xff;  // NaN in every float format that has one
+inline constexpr const char* kPipeNames[kPipes] = {"S", "V", "MTE2", "MTE3", "M", "MTE1", "FIX"};
+inline constexpr const char* kUnitNames[kUnits] = {"vector core 0", "vector core 1", "the Cube"};
 
-using Clock = std::array<Time, kPipes>;
+// A clock ends with the last barriers that are known to be passed: that of all vector cores, and that of all Cubes.
+inline constexpr int kAgents = kUnits * kPipes;
+using Clock = std::array<Time, kAgents + 2>;
+
+inline void merge(Clock& clock, const Clock& other) {
+  for (size_t entry = 0; entry < clock.size(); ++entry) clock[entry] = std::max(clock[entry], other[entry]);
+}
 
 struct Flag {
   Clock clock;
@@ -33,39 +44,80 @@ struct Mutex {
   bool held;
 };
 
-// How many barriers between cores a core has arrived at, and how many it has passed.
+// How many barriers of the whole grid a core has arrived at, and how many it has passed.
 struct Phase {
   int arrived, passed;
 };
 
-// What starts afresh on each core.
-struct Control {
+struct AtomicMode {
+  Combination combination;
+  Type type;
+};
+
+// The layout that copies from GM give their matrices in L1.
+struct NzLayout {
+  int64_t matrices, row_stride, panel_stride, matrix_stride;
+};
+
+// The state of the Cube or of one vector core. It starts afresh with each block.
+struct Core {
+  Unit unit;
   Clock known[kPipes];
-  std::optional<Flag> flags[kPipes][kPipes][kEvents];
+  std::map<std::tuple<pipe_t, pipe_t, int>, Flag> flags;
   Mutex mutexes[kMutexes];
-  Phase phase, phase_of_flag[kCoreFlags];
+  Phase phase_of_flag[kCoreFlags];
+  pipe_t scalar_pipe;                   // the pipe on which plain C++ accesses run
+  const std::function<bool()>* awaits;  // while it waits for another core
+
+  // What a kernel sets for later instructions.
   std::optional<uint32_t> padding;
-  pipe_t scalar_pipe;  // the pipe on which plain C++ accesses run
+  std::optional<AtomicMode> atomic_mode;
+  std::optional<NzLayout> nz_layout;
+  bool is_fixpipe_configured, uses_hf32;
+  asc_hf32_round_mode hf32_rounding;
+
+  Agent agent(pipe_t pipe) const { return unit * kPipes + pipe; }
 };
 
-// The next core reuses this. Time goes on, so the logs need no clearing.
-struct Core : Control {
-  Core() {}  // leaves `ub` untouched
+// The three ways of signalling inside an AI core have separate counters.
+enum class Scope { kSubblock, kBlock, kIntra };
 
-  Time now = 0;
-  AccessLog reads[kPipes], writes[kPipes];
-  alignas(kVectorBytes) uint8_t ub[kUbBytes];
+// Says whether a fractal of L0C awaits the fixpipe, and what was complete when that last changed.
+struct UnitFlag {
+  bool is_full;
+  Clock clock;
 };
 
+// The next block reuses this. Time goes on, so the memories' logs need no clearing.
+struct AiCore {
+  // Unoptimised code keeps every register of an unrolled vector function on the stack.
+  simulator::TaskGroup tasks{64 << 20};
+  Core cores[kUnits];
+  std::map<std::tuple<Scope, Unit, Unit, int>, std::deque<Flag>> signals;  // by sender, receiver and number
+  std::map<size_t, UnitFlag> unit_flags;                                   // by fractal
+
+  Memory ub[2] = {Memory(kUb), Memory(kUb)};
+  Memory l1{kL1}, l0[2] = {Memory(kL0A), Memory(kL0B)}, l0c{kL0C}, ss{kSs};
+  Memory scales[2] = {Memory(kL0AScales), Memory(kL0BScales)};
+};
+
+extern Time now;
+extern AiCore* ai_core;
 extern Core* core;
 
-inline size_t round_up_to_block(size_t bytes) { return (bytes + kBlockBytes - 1) / kBlockBytes * kBlockBytes; }
+// Returns the name of a pipe, with its core if that is not the running one.
+std::string name_of(Agent agent);
 
-void start_core();
+void start_core(Unit unit);
 void finish_core();
-void reset_core_barriers(int cores);
 
-// Starts an operation on `pipe`, at the time `core->now`.
+// Starts an operation on `pipe`, at the time `now`.
 void issue(pipe_t pipe);
+
+// Returns what is complete once everything issued to `pipe` so far is.
+Clock after_all_of(pipe_t pipe);
+
+// Faults unless the running core has that pipe.
+void require_pipe(pipe_t pipe);
 
 }  // namespace ascend_sim

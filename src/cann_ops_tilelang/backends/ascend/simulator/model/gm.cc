@@ -1,21 +1,28 @@
 #include "gm.h"
 
-#include <map>
+#include "lanes.h"
+#include "signals.h"
 
 namespace ascend_sim {
 namespace {
 
 struct GmAccess {
   uint64_t begin, end;
-  int core, line;
-  pipe_t pipe;
+  int block, line;
+  Agent agent;
   Time time;
-  Phase phase;
+  uint32_t clock;  // in `gm_clocks`
+  Access access;
 };
 
 std::span<const Region> gm_tensors;
+std::vector<Clock> gm_clocks;              // what accesses knew to be complete. Most share that of the one before
 std::map<uint64_t, GmAccess> last_writes;  // disjoint, by their end
-std::vector<GmAccess> gm_reads;
+std::vector<GmAccess> gm_reads;            // with the atomic updates, which conflict with the same accesses
+
+const char* gm_verb(Access access) {
+  return access == Access::kRead ? "reads" : access == Access::kWrite ? "writes" : "updates";
+}
 
 const Region* nearest_tensor(uint64_t address) {
   const auto distance = [&](const Region& tensor) {
@@ -25,14 +32,14 @@ const Region* nearest_tensor(uint64_t address) {
   return gm_tensors.empty() ? nullptr : &*std::min_element(gm_tensors.begin(), gm_tensors.end(), closer);
 }
 
-void require_in_tensor(Access access, const GmAccess& range) {
+void require_in_tensor(const GmAccess& range) {
   for (const Region& tensor : gm_tensors) {
     if (tensor.begin <= range.begin && range.begin <= range.end && range.end <= tensor.end()) return;
   }
   const Region* tensor = nearest_tensor(range.begin);
   if (!tensor) fail("bounds", "", "the kernel accesses GM, but was given no tensor");
-  fail("bounds", tensor->name, "%s %s %zu bytes at offset %td of a tensor of %zu bytes", kPipeNames[range.pipe],
-       access == Access::kRead ? "reads" : "writes", size_t(range.end - range.begin),
+  fail("bounds", tensor->name, "%s %s %zu bytes at offset %td of a tensor of %zu bytes",
+       kPipeNames[range.agent % kPipes], gm_verb(range.access), size_t(range.end - range.begin),
        ptrdiff_t(range.begin - tensor->begin), size_t(tensor->size));
 }
 
@@ -44,26 +51,29 @@ void for_each_write(const GmAccess& range, Visit visit) {
   }
 }
 
-[[noreturn]] void fail_overlap(const char* kind, const char* action, const GmAccess& access, const GmAccess& write,
-                               const char* missing) {
+bool is_same_core(const GmAccess& a, const GmAccess& b) {
+  return a.block == b.block && a.agent / kPipes == b.agent / kPipes;
+}
+
+bool is_ordered(const GmAccess& earlier, const GmAccess& later) {
+  const Clock& known = gm_clocks[later.clock];
+  if (earlier.block != later.block) return is_after_barrier(known, earlier.block, earlier.agent, earlier.time);
+  const bool in_order = earlier.agent == later.agent && runs_in_order(pipe_t(later.agent % kPipes));
+  return in_order || earlier.time <= known[earlier.agent];
+}
+
+[[noreturn]] void fail_overlap(const GmAccess& access, const GmAccess& write) {
   const uint64_t address = std::max(access.begin, write.begin);
   const Region& tensor = *nearest_tensor(address);
-  fail(kind, tensor.name, "%s %s offset %zu, which %s of core %d writes at line %d with no %s between",
-       kPipeNames[access.pipe], action, size_t(address - tensor.begin), kPipeNames[write.pipe], write.core, write.line,
-       missing);
-}
-
-bool barrier_between(const GmAccess& a, const GmAccess& b) {
-  return a.phase.passed > b.phase.arrived || b.phase.passed > a.phase.arrived;
-}
-
-void require_after(const char* action, const GmAccess& access, const GmAccess& write) {
-  if (barrier_between(access, write)) return;
-  if (write.core != access.core) fail_overlap("conflict", action, access, write, "barrier");
-  const bool in_order = write.pipe == access.pipe && write.pipe != PIPE_MTE3;
-  if (!in_order && write.time > core->known[access.pipe][write.pipe]) {
-    fail_overlap("race", action, access, write, write.pipe == access.pipe ? "pipe barrier" : "flag");
-  }
+  const char* missing = access.block != write.block    ? "barrier"
+                        : !is_same_core(access, write) ? "flag between the cores"
+                        : access.agent != write.agent  ? "flag"
+                                                       : "pipe barrier";
+  const std::string part = grid.is_mixed() ? kUnitNames[write.agent / kPipes] + std::string(" of ") : "";
+  fail(is_same_core(access, write) ? "race" : "conflict", tensor.name,
+       "%s %s offset %zu, which %s of %score %d writes in line %d with no %s between",
+       kPipeNames[access.agent % kPipes], gm_verb(access.access), size_t(address - tensor.begin),
+       kPipeNames[write.agent % kPipes], part.c_str(), write.block, write.line, missing);
 }
 
 void record_write(const GmAccess& write) {
@@ -77,34 +87,66 @@ void record_write(const GmAccess& write) {
   last_writes.emplace(write.end, write);
 }
 
+// Combines up to a register's worth of elements.
+void combine_into(uint8_t* dst, const uint8_t* src, size_t bytes, AtomicMode mode) {
+  Register old(mode.type), given(mode.type);
+  for (Register* unused : {&old, &given}) std::memset(unused->bytes, 0, kVectorBytes);
+  std::memcpy(old.bytes, dst, bytes);
+  std::memcpy(given.bytes, src, bytes);
+  const auto combine = [=](auto a, auto b) {
+    return mode.combination == Combination::kAdd   ? a + b
+           : mode.combination == Combination::kMax ? maximum(a, b)
+                                                   : minimum(a, b);
+  };
+  with_number(mode.type, [&]<typename Number>(Number) {
+    map_lanes<Number>(old, asc_create_mask_b8(PAT_ALL), combine, In(old), In(given));
+  });
+  std::memcpy(dst, old.bytes, bytes);
+}
+
 }  // namespace
 
 void place_tensors(std::span<const Region> tensors) {
   gm_tensors = tensors;
   last_writes.clear();
+  gm_clocks = {};
   gm_reads = {};
 }
 
 void check_gm(Access access, pipe_t pipe, const void* address, size_t bytes) {
+  if (gm_clocks.empty() || gm_clocks.back() != core->known[pipe]) gm_clocks.push_back(core->known[pipe]);
   const uint64_t begin = reinterpret_cast<uint64_t>(address);
-  const GmAccess range{begin, begin + bytes, int(block_idx), source_line, pipe, core->now, core->phase};
-  require_in_tensor(access, range);
+  const uint32_t clock = gm_clocks.size() - 1;
+  const GmAccess range{begin, begin + bytes, int(block_idx), source_line, core->agent(pipe), now, clock, access};
+  require_in_tensor(range);
   if (access != Access::kWrite) outcome->gm_read_bytes += bytes;
   if (access != Access::kRead) outcome->gm_written_bytes += bytes;
-  const char* action = access == Access::kRead ? "reads" : "writes";
-  for_each_write(range, [&](const GmAccess& write) { require_after(action, range, write); });
-  if (access == Access::kRead) gm_reads.push_back(range);
-  if (access == Access::kWrite) record_write(range);
+  for_each_write(range, [&](const GmAccess& write) {
+    if (!is_ordered(write, range)) fail_overlap(range, write);
+  });
+  access == Access::kWrite ? record_write(range) : gm_reads.push_back(range);
 }
 
 void check_gm_reads() {
   for (const GmAccess& read : gm_reads) {
     for_each_write(read, [&](const GmAccess& write) {
-      if (write.core == read.core || barrier_between(read, write)) return;
-      block_idx = read.core;
+      if (is_same_core(read, write) || write.time < read.time || is_ordered(read, write)) return;
+      block_idx = read.block;
       source_line = read.line;
-      fail_overlap("conflict", "reads", read, write, "barrier");
+      fail_overlap(read, write);
     });
+  }
+}
+
+void set_atomic_mode(Combination combination, Type type) { core->atomic_mode = {combination, type}; }
+
+void asc_set_atomic_none() { core->atomic_mode.reset(); }
+
+void store_to_gm(pipe_t pipe, uint8_t* dst, const uint8_t* src, size_t bytes) {
+  check_gm(core->atomic_mode ? Access::kAtomic : Access::kWrite, pipe, dst, bytes);
+  if (!core->atomic_mode) return void(std::memcpy(dst, src, bytes));
+  for (size_t at = 0; at < bytes; at += kVectorBytes) {
+    combine_into(dst + at, src + at, std::min<size_t>(bytes - at, kVectorBytes), *core->atomic_mode);
   }
 }
 
@@ -112,7 +154,11 @@ void check_gm_element(Access access, const void* address, size_t bytes, size_t a
   if (core->scalar_pipe == PIPE_S) issue(PIPE_S);
   check_gm(access, core->scalar_pipe, address, bytes);
   const uint64_t at = reinterpret_cast<uint64_t>(address);
-  if (at % alignment) fail("alignment", nearest_tensor(at)->name, "an address is not a multiple of %zu", alignment);
+  if (at % alignment) {
+    const Region& tensor = *nearest_tensor(at);
+    fail("alignment", tensor.name, "the address of offset %zu is not a multiple of %zu", size_t(at - tensor.begin),
+         alignment);
+  }
 }
 
 }  // namespace ascend_sim

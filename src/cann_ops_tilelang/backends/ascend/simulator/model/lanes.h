@@ -39,8 +39,15 @@ constexpr bool is_integer(Type type) { return contains(kIntegers | kInt64, type)
 constexpr int width_of(Type type) {
   return contains(kB8, type) ? 1 : contains(kB16, type) ? 2 : contains(kB32, type) ? 4 : 8;
 }
+constexpr int bits_of(Type type) { return type == Type::e2m1 || type == Type::e1m2 ? 4 : 8 * width_of(type); }
 constexpr int lanes_of(Type type) { return kVectorBytes / width_of(type); }
 constexpr Type unsigned_of(int width) { return width == 1 ? Type::u8 : width == 2 ? Type::u16 : Type::u32; }
+
+// Extends the bits of an integer of up to 32 bits, with its sign if it has one.
+constexpr int64_t integer_of(Type type, uint32_t bits) {
+  const int unused = 32 - 8 * width_of(type);
+  return contains(kSigned, type) ? int64_t{int32_t(bits << unused) >> unused} : bits;
+}
 
 const char* name_of(Type type);
 

@@ -23,6 +23,14 @@ void store_bytes(uint8_t* address, const uint8_t* data, int bytes) {
   std::memcpy(address, data, bytes);
 }
 
+// Stores the active ones among `count` lanes from `begin` on, as `stored` bytes each.
+void store_active_lanes(uint8_t* address, const uint8_t* data, Mask mask, int begin, int count, int width, int stored) {
+  for (int first = 0, end; first < count; first = end + 1) {
+    for (end = first; end < count && bit(mask, (begin + end) * width);) ++end;
+    if (end > first) store_bytes(address + first * stored, data + (begin + first) * stored, (end - first) * stored);
+  }
+}
+
 // Stores the low `1 / fraction` of each active lane, with the lanes side by side.
 void store(const char* name, Types allowed, Address dst, In src, int32_t offset, Mask mask, int fraction) {
   start_instruction(name, allowed, src.type);
@@ -33,16 +41,32 @@ void store(const char* name, Types allowed, Address dst, In src, int32_t offset,
   if (fraction > 1) move_lanes(packed, src.bytes, [=](int lane) { return lane < count ? lane * fraction : -1; });
   const uint8_t* data = fraction > 1 ? packed.bytes : src.bytes;
   if (all_active(mask, width)) return store_bytes(address, data, count * stored);
-  for (int first = 0, end; first < count; first = end + 1) {
-    for (end = first; end < count && bit(mask, end * width);) ++end;
-    if (end > first) store_bytes(address + first * stored, data + first * stored, (end - first) * stored);
-  }
+  store_active_lanes(address, data, mask, 0, count, width, stored);
+}
+
+// Fills a mask from `bytes` of UB, with bit `source(i)` among them as its bit i.
+template <typename Source>
+void load_mask(vector_bool& dst, const uint32_t* src, int32_t offset, int bytes, Source source) {
+  ++outcome->vector_instructions;
+  const uint8_t* address = reinterpret_cast<const uint8_t*>(src) + offset;
+  require_ub_alignment(address, std::min(bytes, kBlockBytes));
+  uint8_t data[2 * sizeof dst];
+  load_from_ub(data, address, bytes);
+  dst = {};
+  for (int index = 0; index < kVectorBytes; ++index)
+    set_bit(dst, index, data[source(index) / 8] >> source(index) % 8 & 1);
+}
+
+void store_mask(uint32_t* dst, Mask src, int32_t offset, int bytes) {
+  uint8_t* address = reinterpret_cast<uint8_t*>(dst) + offset;
+  require_ub_alignment(address, bytes);
+  store_bytes(address, reinterpret_cast<const uint8_t*>(src.words), bytes);
 }
 
 }  // namespace
 
 void asc_mem_bar(Barrier barrier) {
-  if (barrier == VST_VLD || barrier == VV_ALL) core->known[PIPE_V][PIPE_V] = core->now++;
+  if (barrier == VST_VLD || barrier == VV_ALL) core->known[PIPE_V][core->agent(PIPE_V)] = now++;
 }
 
 void asc_loadalign(Out dst, Address src, int32_t offset) {
@@ -88,6 +112,32 @@ void asc_loadalign_deintlv(Out even, Out odd, Address src) {
   move_lanes(odd, data, [](int lane) { return 2 * lane + 1; });
 }
 
+void asc_loadalign(vector_bool& dst, uint32_t* src, int32_t offset) {
+  load_mask(dst, src, offset, sizeof dst, [](int index) { return index; });
+}
+
+void asc_loadalign_upsample(vector_bool& dst, uint32_t* src, int32_t offset) {
+  load_mask(dst, src, offset, sizeof dst / 2, [](int index) { return index / 2; });
+}
+
+void asc_loadalign_downsample(vector_bool& dst, uint32_t* src, int32_t offset) {
+  load_mask(dst, src, offset, 2 * sizeof dst, [](int index) { return 2 * index; });
+}
+
+// The first eight indices count bytes, and their lanes of the mask stand for the blocks.
+void asc_gather_datablock(Out dst, Address base, In index, Mask mask) {
+  start_instruction(__func__, kLoadable | kInt64, base.type);
+  require_ub_alignment(base.bytes, kBlockBytes);
+  Lanes<int64_t> offsets;
+  unpack(index, offsets);
+  std::memset(dst.bytes, 0, kVectorBytes);
+  for (int block = 0; block < kVectorBytes / kBlockBytes; ++block) {
+    if (!bit(mask, 4 * block)) continue;
+    require_ub_alignment(base.bytes + offsets[block], kBlockBytes);
+    load_from_ub(dst.bytes + block * kBlockBytes, base.bytes + offsets[block], kBlockBytes);
+  }
+}
+
 // An element narrower than its index is extended with zeros. The vendor asks for a base on a block, but TileKernels
 // gathers from other addresses.
 void asc_gather(Out dst, Address base, In index, Mask mask) {
@@ -106,6 +156,27 @@ void asc_gather(Out dst, Address base, In index, Mask mask) {
 
 void asc_storealign(Address dst, In src, int32_t offset, Mask mask) {
   store(__func__, kLoadable, dst, src, offset, mask, 1);
+}
+
+void asc_storealign(Address dst, In src, uint16_t block_stride, uint16_t first_block, Mask mask) {
+  start_instruction(__func__, kLoadable, src.type);
+  require_ub_alignment(dst.bytes, kBlockBytes);
+  const int width = width_of(src.type), per_block = kBlockBytes / width;
+  for (int block = 0; block < kVectorBytes / kBlockBytes; ++block) {
+    uint8_t* address = dst.bytes + (first_block + block * block_stride) * kBlockBytes;
+    store_active_lanes(address, src.bytes, mask, block * per_block, per_block, width, width);
+  }
+}
+
+void asc_storealign(uint32_t* dst, Mask src, int32_t offset) {
+  ++outcome->vector_instructions;
+  store_mask(dst, src, offset, sizeof src);
+}
+
+void asc_storealign_pack(uint32_t* dst, Mask src, int32_t offset) {
+  vector_bool packed;
+  asc_pack_to_low(packed, src);  // counts as this instruction
+  store_mask(dst, packed, offset, sizeof packed / 2);
 }
 
 void asc_storealign_pack(Address dst, In src, int32_t offset, Mask mask) {

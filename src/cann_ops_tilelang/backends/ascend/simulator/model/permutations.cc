@@ -77,6 +77,26 @@ void asc_gather(Out dst, In src, In index) {
   move_lanes(dst, src.bytes, [&](int lane) { return int(sources[lane] & last); });
 }
 
+void asc_squeeze(Out dst, In src, Mask mask) {
+  start_instruction(__func__, kMovable, src.type);
+  const int width = width_of(src.type);
+  int active[kVectorBytes], count = 0;
+  for (int lane = 0; lane < lanes_of(src.type); ++lane) {
+    if (bit(mask, lane * width)) active[count++] = lane;
+  }
+  move_lanes(dst, src.bytes, [&](int lane) { return lane < count ? active[lane] : -1; });
+}
+
+// Each lane gets the number of active lanes before it.
+void asc_unsqueeze(Out dst, Mask mask) {
+  start_instruction(__func__, kIntegers, dst.type);
+  Lanes<int64_t> counts = {};
+  for (int lane = 1; lane < lanes_of(dst.type); ++lane) {
+    counts[lane] = counts[lane - 1] + bit(mask, (lane - 1) * width_of(dst.type));
+  }
+  pack(dst, counts);
+}
+
 void asc_intlv(Out low, Out high, In a, In b) {
   start_instruction(__func__, kMovable, a.type);
   const Joined both(a, b);

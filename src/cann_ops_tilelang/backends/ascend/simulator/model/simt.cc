@@ -35,15 +35,14 @@ struct Warp {
 
 Meeting all_threads;
 std::vector<Warp> warps;
-int thread_number;
 
 void meet(Meeting& meeting, const char* place) {
   const int round = meeting.round;
   ++meeting.waiting;
   meeting.release_if_complete();
-  const auto waiting = std::tuple(thread_number, threadIdx, source_line);
+  const auto waiting = std::tuple(running_thread, threadIdx, source_line);
   const bool met = thread_group().wait_until([&] { return meeting.round != round; });
-  std::tie(thread_number, threadIdx, source_line) = waiting;
+  std::tie(running_thread, threadIdx, source_line) = waiting;
   if (!met) fail("deadlock", "", "only %d of %d threads reach %s", meeting.waiting, meeting.running, place);
 }
 
@@ -58,19 +57,21 @@ void run_threads(cce::dim3 extent, void (*thread)(void*), void* closure) {
   warps.assign((count + kWarpSize - 1) / kWarpSize, {});
   for (uint32_t number = 0; number < count; ++number) ++warps[number / kWarpSize].meeting.running;
   thread_group().run(count, [&](int number) {
-    thread_number = number;
+    running_thread = number;
     threadIdx = {number % extent.x, number / extent.x % extent.y, number / extent.x / extent.y};
     thread(closure);
     warps[number / kWarpSize].meeting.leave();
   });
+  running_thread = -1;
 }
 
 void asc_syncthreads() { meet(all_threads, "asc_syncthreads"); }
 
 const WarpValues& exchange_bits(uint64_t bits, int& lane) {
-  Warp& warp = warps[thread_number / kWarpSize];
+  if (running_thread < 0) fail("undefined", "", "only a SIMT function has warps");
+  Warp& warp = warps[running_thread / kWarpSize];
   WarpValues& round = warp.rounds[warp.meeting.round % 2];
-  lane = thread_number % kWarpSize;
+  lane = running_thread % kWarpSize;
   if (warp.meeting.waiting == 0) round.present = 0;
   round.present |= 1u << lane;
   round.values[lane].bits = bits;
@@ -78,8 +79,18 @@ const WarpValues& exchange_bits(uint64_t bits, int& lane) {
   return round;
 }
 
+int laneid() { return running_thread % kWarpSize; }
+
+uint32_t asc_ballot(bool vote) {
+  int lane;
+  const WarpValues& warp = exchange_bits(vote, lane);
+  uint32_t votes = 0;
+  for (int other = 0; other < kWarpSize; ++other) votes |= uint32_t{warp.values[other].bits != 0} << other;
+  return votes & warp.present;
+}
+
 void check_atomic(const void* address, size_t bytes) {
-  const bool in_ub = size_t(static_cast<const uint8_t*>(address) - core->ub) < kUbBytes;
+  const bool in_ub = size_t(static_cast<const uint8_t*>(address) - ub_base()) < kUbBytes;
   if (in_ub && bytes > 4) unmodelled("a 64-bit atomic on UB");
   (in_ub ? check_ub_element : check_gm_element)(Access::kAtomic, address, bytes, bytes);
 }

@@ -1,13 +1,13 @@
-// Checked access to the running core's unified buffer.
+// Checked access to the running vector core's unified buffer.
 #pragma once
 
 #include "core.h"
 
 namespace ascend_sim {
 
-void place_buffers(std::span<const Region> buffers);
+// Faults on the Cube, which has none.
+Memory& own_ub();
 
-// Returns the names of the buffers at an address. There are several where TileLang reuses memory.
 std::string ub_buffer_name(const void* address);
 
 void require_ub_alignment(const void* address, size_t alignment);

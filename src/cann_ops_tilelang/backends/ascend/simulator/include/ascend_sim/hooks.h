@@ -5,24 +5,35 @@
 
 #define __NPU_ARCH__ 3510
 #define __aicore__
+#define __ca__
+#define __cb__
+#define __cbuf__
+#define __cc__
+#define __cube__
 #define __global__
 #define __gm__
 #define __launch_bounds__(threads)
+#define __mix__(cubes, vector_cores)
 #define __schedmode__(mode)
 #define __simd_callee__
 #define __simd_vf__
 #define __simt_callee__
 #define __SIMT_DEVICE_FUNCTIONS_DECL__
 #define __simt_vf__
+#define __ssbuf__
 #define __ubuf__
 #define __vector__
+#define ASC_IS_AIC (ascend_sim::is_on_cube())
+#define ASC_IS_AIV (!ascend_sim::is_on_cube())
 
 namespace ascend_sim {
 
 extern int source_line;
 extern int64_t block_idx;
 
+bool is_on_cube();
 uint8_t* ub_base();
+uint8_t* ssbuf_base();
 [[noreturn]] void assertion_failed(const char* message);
 [[noreturn]] void unmodelled(const char* what);
 
@@ -42,6 +53,10 @@ using simulator::Access, simulator::Argument;
 
 void check_ub_element(Access access, const void* address, size_t bytes, size_t alignment);
 void check_gm_element(Access access, const void* address, size_t bytes, size_t alignment);
+void check_ss_element(Access access, const void* address, size_t bytes);
+
+// Makes a float that was never assigned NaN.
+inline void poison(void* variable, size_t bytes) { __builtin_memset(variable, 0xff, bytes); }
 
 template <typename T>
 T& read_ubuf(T& element) {
@@ -65,6 +80,23 @@ template <typename T>
 T& write_gm(T& element) {
   check_gm_element(Access::kWrite, &element, sizeof(T), alignof(T));
   return element;
+}
+
+template <typename T>
+T& read_ssbuf(volatile T& element) {
+  check_ss_element(Access::kRead, const_cast<T*>(&element), sizeof(T));
+  return const_cast<T&>(element);
+}
+
+template <typename T>
+T& write_ssbuf(volatile T& element) {
+  check_ss_element(Access::kWrite, const_cast<T*>(&element), sizeof(T));
+  return const_cast<T&>(element);
+}
+
+template <typename T>
+T& access_cube(T&) {
+  unmodelled("a scalar access to L1 or an L0");
 }
 
 }  // namespace ascend_sim

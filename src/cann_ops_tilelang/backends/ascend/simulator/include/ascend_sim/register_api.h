@@ -27,7 +27,8 @@ inline constexpr Tag<Part::k2> PART_P2;
 inline constexpr Tag<Part::k3> PART_P3;
 // TileLang's templates use these only to choose between two instructions, or not at all.
 inline constexpr Tag<Choice::kFirst> LOWER, INC_ORDER, POS_LOWEST, Bin_N0, DINTLV_B8, DINTLV_B16, DINTLV_B32;
-inline constexpr Tag<Choice::kSecond> HIGHER, DEC_ORDER, POS_HIGHEST;
+inline constexpr Tag<Choice::kFirst> POST_UPDATE, MODE_STORED, MODE_NO_STORED;
+inline constexpr Tag<Choice::kSecond> HIGHER, DEC_ORDER, POS_HIGHEST, Bin_N1;
 
 // model/masks.cc
 
@@ -72,7 +73,7 @@ void asc_deintlv_b8(vector_bool& even, vector_bool& odd, Mask a, Mask b);
 void asc_deintlv_b16(vector_bool& even, vector_bool& odd, Mask a, Mask b);
 void asc_deintlv_b32(vector_bool& even, vector_bool& odd, Mask a, Mask b);
 
-// model/loads_stores.cc. Offsets count elements.
+// model/loads_stores.cc. Offsets count elements, or for a mask bytes.
 
 enum Barrier { VV_ALL, VST_VLD, VLD_VST, VST_VST };
 
@@ -86,13 +87,44 @@ void asc_loadalign_downsample(Out dst, Address src, int32_t offset);
 void asc_loadalign_unpack(Out dst, Address src, int32_t offset);
 void asc_loadalign_unpack4(Out dst, Address src, int32_t offset);
 void asc_loadalign_deintlv(Out even, Out odd, Address src);
+void asc_loadalign(vector_bool& dst, uint32_t* src, int32_t offset);
+void asc_loadalign_upsample(vector_bool& dst, uint32_t* src, int32_t offset);
+void asc_loadalign_downsample(vector_bool& dst, uint32_t* src, int32_t offset);
+void asc_gather_datablock(Out dst, Address base, In index, Mask mask = asc_create_mask_b32(PAT_ALL));
 void asc_gather(Out dst, Address base, In index, Mask mask);
 void asc_storealign(Address dst, In src, int32_t offset, Mask mask);
+void asc_storealign(Address dst, In src, uint16_t block_stride, uint16_t first_block, Mask mask);
+void asc_storealign(uint32_t* dst, Mask src, int32_t offset);
+void asc_storealign_pack(uint32_t* dst, Mask src, int32_t offset);
 void asc_storealign_1st(Address dst, In src, int32_t offset);
 void asc_storealign_pack(Address dst, In src, int32_t offset, Mask mask);
 void asc_storealign_pack_quarter(Address dst, In src, int32_t offset, Mask mask);
 void asc_storealign_intlv(Address dst, In even, In odd);
 void asc_scatter(Address base, In src, In index, Mask mask);
+
+template <typename T>
+void asc_storealign_postupdate(T*& dst, In src, uint16_t block_stride, uint16_t step_blocks, Mask mask) {
+  asc_storealign(dst, src, block_stride, 0, mask);
+  dst += step_blocks * kBlockBytes / sizeof(T);
+}
+
+#define ASCEND_SIM_POST_UPDATE(load)                       \
+  template <typename T>                                    \
+  void load##_postupdate(Out dst, T*& src, int32_t step) { \
+    load(dst, src, 0);                                     \
+    src += step;                                           \
+  }
+
+ASCEND_SIM_POST_UPDATE(asc_loadalign)
+ASCEND_SIM_POST_UPDATE(asc_loadalign_brc_elem)
+ASCEND_SIM_POST_UPDATE(asc_loadalign_brc_datablock)
+ASCEND_SIM_POST_UPDATE(asc_loadalign_brc_elem2datablock)
+ASCEND_SIM_POST_UPDATE(asc_loadalign_upsample)
+ASCEND_SIM_POST_UPDATE(asc_loadalign_downsample)
+ASCEND_SIM_POST_UPDATE(asc_loadalign_unpack)
+ASCEND_SIM_POST_UPDATE(asc_loadalign_unpack4)
+
+#undef ASCEND_SIM_POST_UPDATE
 
 // model/arithmetic.cc
 
@@ -107,7 +139,12 @@ void asc_mul_scalar(Out dst, In a, Scalar b, Mask mask);
 void asc_max_scalar(Out dst, In a, Scalar b, Mask mask);
 void asc_min_scalar(Out dst, In a, Scalar b, Mask mask);
 void asc_abs(Out dst, In a, Mask mask);
+void asc_abs_sub(Out dst, In a, In b, Mask mask);
 void asc_neg(Out dst, In a, Mask mask);
+void asc_relu(Out dst, In a, Mask mask);
+void asc_prelu(Out dst, In a, In slope, Mask mask);
+void asc_leakyrelu(Out dst, In a, Scalar slope, Mask mask);
+void asc_mull(Out low, Out high, In a, In b, Mask mask);
 void asc_sqrt(Out dst, In a, Mask mask);
 void asc_exp(Out dst, In a, Mask mask);
 void asc_ln(Out dst, In a, Mask mask);
@@ -116,6 +153,17 @@ void asc_axpy(Out dst, In a, Scalar b, Mask mask);
 void asc_madd(Out dst, In a, In b, Mask mask);
 void vmadd(Out dst, In a, In b, Mask mask, Mode mode);
 void vmula(Out dst, In a, In b, Mask mask, Mode mode);
+
+// model/counting.cc
+
+void asc_add(vector_bool& carry, Out dst, In a, In b, Mask mask);
+void asc_sub(vector_bool& carry, Out dst, In a, In b, Mask mask);
+void asc_addc(vector_bool& carry, Out dst, In a, In b, Mask carry_in, Mask mask);
+void asc_subc(vector_bool& carry, Out dst, In a, In b, Mask carry_in, Mask mask);
+void asc_frequency_histogram_bin0(Out dst, In src, Mask mask);
+void asc_frequency_histogram_bin1(Out dst, In src, Mask mask);
+void asc_cumulative_histogram_bin0(Out dst, In src, Mask mask);
+void asc_cumulative_histogram_bin1(Out dst, In src, Mask mask);
 
 // model/logic.cc
 
@@ -158,6 +206,8 @@ void asc_duplicate_highest(Out dst, In src, Mask mask);
 void asc_arange(Out dst, Scalar first);
 void asc_select(Out dst, In a, In b, Mask mask);
 void asc_gather(Out dst, In src, In index);
+void asc_squeeze(Out dst, In src, Mask mask);
+void asc_unsqueeze(Out dst, Mask mask);
 void asc_intlv(Out low, Out high, In a, In b);
 void asc_deintlv(Out even, Out odd, In a, In b);
 void asc_pack_to_low(Out dst, In src);
@@ -188,17 +238,5 @@ void vcvt(Out dst, In src, Mask mask, Options...) {
   (conversion.set(Options::value), ...);
   convert(dst, src, mask, conversion);
 }
-
-// Not modelled, but TileLang's header does not compile without their names.
-
-inline void asc_loadalign(vector_bool&, uint32_t*, int32_t) { unmodelled("loading a mask"); }
-inline void asc_loadalign_upsample(vector_bool&, uint32_t*, int32_t) { unmodelled("loading a mask"); }
-inline void asc_loadalign_downsample(vector_bool&, uint32_t*, int32_t) { unmodelled("loading a mask"); }
-inline void asc_storealign(uint32_t*, Mask, int32_t) { unmodelled("storing a mask"); }
-inline void asc_storealign_pack(uint32_t*, Mask, int32_t) { unmodelled("storing a mask"); }
-inline void asc_frequency_histogram_bin0(Out, In, Mask) { unmodelled("a histogram"); }
-inline void asc_frequency_histogram_bin1(Out, In, Mask) { unmodelled("a histogram"); }
-inline void asc_cumulative_histogram_bin0(Out, In, Mask) { unmodelled("a histogram"); }
-inline void asc_cumulative_histogram_bin1(Out, In, Mask) { unmodelled("a histogram"); }
 
 }  // namespace ascend_sim

@@ -8,11 +8,6 @@ namespace ascend_sim {
 template <typename T>
 struct alignas(2 * sizeof(T)) Pair {
   T x, y;
-
-  friend Pair operator+(Pair a, Pair b) { return {T(a.x + b.x), T(a.y + b.y)}; }
-  friend Pair operator-(Pair a, Pair b) { return {T(a.x - b.x), T(a.y - b.y)}; }
-  friend Pair operator*(Pair a, Pair b) { return {T(a.x * b.x), T(a.y * b.y)}; }
-  friend Pair operator/(Pair a, Pair b) { return {T(a.x / b.x), T(a.y / b.y)}; }
 };
 
 template <typename T>
@@ -20,18 +15,41 @@ struct alignas(4 * sizeof(T)) Quad {
   T x, y, z, w;
 };
 
-using float2 = Pair<float>;
-using float4 = Quad<float>;
-using int2 = Pair<int32_t>;
-using int4 = Quad<int32_t>;
-using uint2 = Pair<uint32_t>;
-using uint4 = Quad<uint32_t>;
+#define ASCEND_SIM_OPERATOR(op)                                          \
+  template <typename T>                                                  \
+  Pair<T> operator op(Pair<T> a, Pair<T> b) {                            \
+    return {T(a.x op b.x), T(a.y op b.y)};                               \
+  }                                                                      \
+  template <typename T>                                                  \
+  Quad<T> operator op(Quad<T> a, Quad<T> b) {                            \
+    return {T(a.x op b.x), T(a.y op b.y), T(a.z op b.z), T(a.w op b.w)}; \
+  }
 
-inline float2 make_float2(float x, float y) { return {x, y}; }
-inline float4 make_float4(float x, float y, float z, float w) { return {x, y, z, w}; }
-inline int2 make_int2(int32_t x, int32_t y) { return {x, y}; }
-inline int4 make_int4(int32_t x, int32_t y, int32_t z, int32_t w) { return {x, y, z, w}; }
-inline uint2 make_uint2(uint32_t x, uint32_t y) { return {x, y}; }
-inline uint4 make_uint4(uint32_t x, uint32_t y, uint32_t z, uint32_t w) { return {x, y, z, w}; }
+ASCEND_SIM_OPERATOR(+)
+ASCEND_SIM_OPERATOR(-)
+ASCEND_SIM_OPERATOR(*)
+ASCEND_SIM_OPERATOR(/)
+ASCEND_SIM_OPERATOR(&)
+ASCEND_SIM_OPERATOR(|)
+ASCEND_SIM_OPERATOR(^)
+ASCEND_SIM_OPERATOR(<<)
+ASCEND_SIM_OPERATOR(>>)
+
+#undef ASCEND_SIM_OPERATOR
+
+#define ASCEND_SIM_VECTORS(name, T)                          \
+  using name##2 = Pair<T>;                                   \
+  using name##4 = Quad<T>;                                   \
+  inline name##2 make_##name##2(T x, T y) { return {x, y}; } \
+  inline name##4 make_##name##4(T x, T y, T z, T w) { return {x, y, z, w}; }
+
+ASCEND_SIM_VECTORS(float, float)
+ASCEND_SIM_VECTORS(int, int32_t)
+ASCEND_SIM_VECTORS(uint, uint32_t)
+ASCEND_SIM_VECTORS(ushort, uint16_t)
+
+#undef ASCEND_SIM_VECTORS
+
+using uint1 = uint32_t;  // TileLang keeps two 16-bit floats in it
 
 }  // namespace ascend_sim

@@ -9,8 +9,9 @@
 #include "ascend_sim/hooks.h"
 
 namespace tl {
+struct float_e4m3_t;
 struct float_e5m2_t;
-}
+}  // namespace tl
 
 namespace ascend_sim {
 
@@ -54,6 +55,7 @@ constexpr Type type_of(const int32_t*) { return Type::s32; }
 constexpr Type type_of(const uint64_t*) { return Type::u64; }
 constexpr Type type_of(const int64_t*) { return Type::s64; }
 constexpr Type type_of(const float*) { return Type::f32; }
+constexpr Type type_of(const tl::float_e4m3_t*) { return Type::e4m3; }
 constexpr Type type_of(const tl::float_e5m2_t*) { return Type::e5m2; }
 
 template <Type kType, typename Bits>

@@ -2,4 +2,5 @@
 #pragma once
 
 #include "ascend_sim/core_api.h"
+#include "ascend_sim/cube_api.h"
 #include "ascend_sim/register_api.h"

@@ -2,23 +2,10 @@
 #pragma once
 
 #include "ascend_sim/core_api.h"
+#include "ascend_sim/math.h"
 #include "ascend_sim/short_vectors.h"
 
-// The host's own functions. Parsing <cmath> would take longer than compiling a small kernel.
-extern "C" {
-float ceilf(float) noexcept;
-float exp2f(float) noexcept;
-float expf(float) noexcept;
-float fabsf(float) noexcept;
-float floorf(float) noexcept;
-float log2f(float) noexcept;
-float logf(float) noexcept;
-float sqrtf(float) noexcept;
-}
-
 namespace ascend_sim {
-
-inline float rsqrtf(float value) { return 1 / sqrtf(value); }
 
 namespace cce {
 struct dim3 {
@@ -40,6 +27,9 @@ void asc_vf_call(cce::dim3 extent, Arguments... arguments) {
 
 void asc_syncthreads();
 
+// Here a thread's stores are seen at once.
+inline void asc_threadfence() {}
+
 inline constexpr int kWarpSize = 32;
 
 // What the threads of a warp gave to one collective call.
@@ -49,6 +39,10 @@ struct WarpValues {
 };
 
 const WarpValues& exchange_bits(uint64_t bits, int& lane);
+
+int laneid();
+uint32_t asc_ballot(bool vote);
+inline uint32_t asc_activemask() { return asc_ballot(true); }
 
 template <typename T>
 const WarpValues& exchange(T value, int& lane) {
@@ -101,12 +95,27 @@ T asc_reduce_min(T value) {
 
 void check_atomic(const void* address, size_t bytes);
 
-template <typename T>
-T asc_atomic_add(T* address, std::type_identity_t<T> value) {
+template <typename T, typename Combine>
+T update_atomically(T* address, T value, Combine combine) {
   check_atomic(address, sizeof(T));
   const T old = *address;
-  *address = old + value;
+  *address = combine(old, value);
   return old;
+}
+
+template <typename T>
+T asc_atomic_add(T* address, std::type_identity_t<T> value) {
+  return update_atomically(address, value, [](T a, T b) { return a + b; });
+}
+
+template <typename T>
+T asc_atomic_max(T* address, std::type_identity_t<T> value) {
+  return update_atomically(address, value, max<T, T>);
+}
+
+template <typename T>
+T asc_atomic_min(T* address, std::type_identity_t<T> value) {
+  return update_atomically(address, value, min<T, T>);
 }
 
 }  // namespace ascend_sim
