@@ -43,7 +43,9 @@ def simulate_tile_kernels():
 
 def _simulate_instead(jit, *arguments, **keywords):
     prim_func = jit.get_tir(*arguments, **keywords)
-    pass_configs = {**prim_func.attrs.get("tilelang_pass_configs", {}), **(jit.pass_configs or {})}
+    # Without TMA, the counts are those of the threads' own accesses, as ours are.
+    without_tma = {"tl.disable_warp_specialized": True, "tl.disable_tma_lower": True}
+    pass_configs = {**without_tma, **prim_func.attrs.get("tilelang_pass_configs", {}), **(jit.pass_configs or {})}
     with mock.patch("cann_ops_tilelang.backends.cuda.launch.Program", _adapted):
         return cuda.simulate_kernel(prim_func.with_attr("tilelang_pass_configs", pass_configs), jit.out_idx)
 
