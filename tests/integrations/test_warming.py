@@ -33,6 +33,7 @@ from cann_ops_tilelang.integrations.transformers import load, patch, unpatch  # 
 from cann_ops_tilelang.integrations.transformers.warming import foresight, stand_in  # isort: skip
 
 LEVEL_1, LEVEL_2 = pytest.mark.level(1), pytest.mark.level(2)
+pytestmark = LEVEL_1
 
 # It has no `if __name__ == "__main__"`.
 PROGRAM = """

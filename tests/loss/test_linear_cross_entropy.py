@@ -14,7 +14,10 @@ from cann_ops_tilelang.evaluation.compare import diff
 from cann_ops_tilelang.loss import slabs
 
 from ..gradients import assert_matches_float64, leaves, results_and_gradients
-from ..test_transforms import REFUSED, RIGHT, gradients, pytestmark, vmap_of_grad  # noqa: F401
+from ..test_transforms import REFUSED, RIGHT, gradients, vmap_of_grad
+from ..test_transforms import pytestmark as quiet_tracing
+
+pytestmark = [quiet_tracing, pytest.mark.level(1)]
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 SLAB, PANEL, RUN = 8, 40, slabs.run
@@ -66,7 +69,6 @@ def test_products_in_fp32(device, dtypes):
     assert_matches_float64(*both(targets, device), inputs, device)
 
 
-@pytest.mark.level(1)
 @pytest.mark.parametrize(
     ("tokens", "vocabulary", "hidden"), [(1600, 300, 16), (3, 1100, 4100)], ids=["slabs", "panels"]
 )
