@@ -21,3 +21,10 @@ def are_apart(addresses: Iterable[int], extents: Iterable[int]) -> bool:
             return False
         reach = start + length
     return True
+
+
+def aligned_stretch(tensor: Tensor) -> tuple[Tensor, int]:
+    """Return a flat view of the memory in which a tensor lies, from a multiple of 16 bytes, and its start there."""
+    start = min(tensor.data_ptr() % 16 // tensor.itemsize, int(tensor.storage_offset()))
+    length = start + extent(tensor) // tensor.itemsize
+    return tensor.as_strided((length,), (1,), tensor.storage_offset() - start), start

@@ -9,7 +9,7 @@ from cann_ops_tilelang.attention.rotation import Pairs, Rotation
 from cann_ops_tilelang.backends import cuda
 from cann_ops_tilelang.backends.cuda import dialect as C
 from cann_ops_tilelang.backends.cuda.language import T
-from cann_ops_tilelang.backends.extents import extent
+from cann_ops_tilelang.backends.extents import aligned_stretch
 from cann_ops_tilelang.runtime import Call
 
 _HEADS = 4  # of a thread
@@ -30,10 +30,8 @@ def forward(call: Call, *, pairs: Pairs, rotation: Rotation) -> None:
 
 def _spanned(x: Tensor) -> tuple[Tensor, int, int, int, int]:
     """Return a view of the aligned stretch of memory in which a tensor lies, its start there, and its strides."""
-    start = min(x.data_ptr() % 16 // x.itemsize, int(x.storage_offset()))
-    memory = x.as_strided((start + extent(x) // x.itemsize,), (1,), x.storage_offset() - start)
     batch, token, head = (x.stride(axis) if x.shape[axis] > 1 else 0 for axis in range(3))
-    return memory, start, batch, token, head
+    return *aligned_stretch(x), batch, token, head
 
 
 @cuda.kernel

@@ -13,7 +13,7 @@ from torch import Tensor
 from cann_ops_tilelang.backends import cuda
 from cann_ops_tilelang.backends.cuda import dialect as C
 from cann_ops_tilelang.backends.cuda.language import T
-from cann_ops_tilelang.backends.extents import extent
+from cann_ops_tilelang.backends.extents import aligned_stretch
 from cann_ops_tilelang.runtime import Call
 
 _CHUNKS = 4  # a thread's packs in a turn, whose loads overlap
@@ -51,9 +51,7 @@ def cross_entropy(
 def _spanned(logits: Tensor) -> tuple[Tensor, int, int]:
     """Return a view of the aligned stretch of memory in which the rows lie, their start there, and their pitch."""
     logits = logits if logits.stride(1) == 1 else logits.contiguous()
-    start = min(logits.data_ptr() % 16 // logits.itemsize, int(logits.storage_offset()))
-    memory = logits.as_strided((start + extent(logits) // logits.itemsize,), (1,), logits.storage_offset() - start)
-    return memory, start, logits.stride(0)
+    return *aligned_stretch(logits), logits.stride(0)
 
 
 @dataclass(frozen=True)
