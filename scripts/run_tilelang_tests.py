@@ -24,6 +24,7 @@ from typing import IO, Any
 
 import platformdirs
 import pytest
+import torch
 from _pytest.runner import runtestprotocol
 from pretended_device import pretended
 
@@ -78,6 +79,16 @@ def shrunk(original: Callable[..., Any], sizes: dict[str, Any]) -> Callable[...,
     return call
 
 
+def warm_up(backend: str) -> None:
+    """Do once what would cost each test's process seconds."""
+    torch.testing.assert_close(0, 0)  # it imports much of PyTorch
+    importlib.import_module(f"cann_ops_tilelang.backends.{backend}.launch").Program.model.library()
+
+
+def function_of(test: str) -> str:
+    return test.partition("[")[0]
+
+
 def cause_of(error: BaseException) -> str:
     if isinstance(error, SimulatorFault):
         return f"{error.kind}: {error.detail}"
@@ -92,6 +103,8 @@ class Runner:
         self.results: list[dict[str, Any]] = []
         self.uncollected: list[str] = []
         self._error: BaseException | None = None
+        earlier = (result for file in options.earlier for result in json.loads(file.read_text()))
+        self._settled = {function_of(each["test"]): each for each in earlier if each["outcome"] != "failed"}
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed:
@@ -110,23 +123,27 @@ class Runner:
             if sizes := SHRUNK_TUPLES.get(item.name):
                 code = item.obj.__code__
                 item.obj.__code__ = code.replace(co_consts=tuple(sizes.get(each, each) for each in code.co_consts))
-            functions[item.nodeid.partition("[")[0]].append(item)
-        for variants in list(functions.values())[self.options.first :: self.options.every]:
-            for item in variants:
-                if (result := self._isolated(item))["outcome"] != "skipped":
-                    break
-            self.results.append(result)
-            print(result["outcome"], result["test"], result.get("cause", ""), file=sys.__stdout__, flush=True)
+            functions[function_of(item.nodeid)].append(item)
+        for name, variants in list(functions.items())[self.options.first :: self.options.every]:
+            self.results.append(self._settled.get(name) or self._first_variant(variants))
             if self.options.json:
                 self.options.json.write_text(json.dumps(self.results, indent=1))
         return True
 
+    def _first_variant(self, variants: list[pytest.Item]) -> dict[str, Any]:
+        for item in variants:
+            if (result := self._isolated(item))["outcome"] != "skipped":
+                break
+        print(result["outcome"], result["test"], result.get("cause", ""), file=sys.__stdout__, flush=True)
+        return result
+
     def _isolated(self, item: pytest.Item) -> dict[str, Any]:
         """Run a test in a child, which reports as it goes, since it may be killed."""
         result: dict[str, Any] = {"test": item.nodeid, "outcome": "failed"}
-        with tempfile.TemporaryFile("w+") as notes:
+        with tempfile.TemporaryFile("w+") as notes, tempfile.TemporaryDirectory() as cache:
             if not (child := os.fork()):
                 try:
+                    os.environ["OPS_TILELANG_CACHE_DIR"] = cache  # hundreds of kernels would crowd the user's
                     self._run(item, notes)
                 finally:
                     os._exit(0)
@@ -195,13 +212,18 @@ def main() -> int:
     parser.add_argument("--seconds", type=int, default=60, help="the processor time that one test may take")
     parser.add_argument("--folder", type=Path, default=platformdirs.user_cache_path("ops-tilelang-tests"))
     parser.add_argument("--json", type=lambda name: Path(name).absolute(), help="a file for each test's result")
+    earlier = "such files of earlier runs: what passed or skipped itself there counts, and does not run again"
+    parser.add_argument("--earlier", type=Path, nargs="+", default=[], help=earlier)
     options = parser.parse_intermixed_args()
     if options.every < 1 or options.seconds < 1 or options.first < 0:
         parser.error("--every and --seconds must be positive, and --first not negative")
+    if missing := [file for file in options.earlier if not file.is_file()]:
+        parser.error(f"there is no file {missing[0]}")
     options.folder.mkdir(parents=True, exist_ok=True)
-    os.chdir(fetch(options.folder.absolute()))
-
     runner, paths = Runner(options), options.paths or SUITES[options.backend]
+    os.chdir(fetch(options.folder.absolute()))
+    warm_up(options.backend)
+
     quiet = ["-p", "no:terminal", "-p", "no:cacheprovider", "--assert=plain", "-c", os.devnull, "--rootdir=."]
     with pretended(options.backend), simulate(options.backend):
         status = pytest.main(
