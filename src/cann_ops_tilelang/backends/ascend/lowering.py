@@ -79,6 +79,9 @@ def _lower(prim_func: Any, target_name: str) -> Lowered:
 def lower_function(prim_func: Any, target_name: str, pass_configs: Mapping[str, Any]) -> signature.Lowering[Lowered]:
     """Lower a function of any number of kernels, without the cache."""
     recorder = ub_layout.LayoutRecorder(prim_func)
+    # TileLang's scheduler starts hundreds of provers, each with large tables. Once glibc has seen a block of this size
+    # freed, it reuses their memory and does not fault it in anew each time, which is a quarter of a lowering.
+    bytes(31 << 20)
 
     def complete(generated: signature.Generated, attributes: Any) -> Lowered:
         return Lowered(
