@@ -14,6 +14,7 @@ _PRODUCTS = {"matmul", "__matmul__", "mm", "bmm", "einsum"}
 _H100 = SimpleNamespace(
     name="H100", major=9, minor=0, multi_processor_count=132, shared_memory_per_block_optin=227 << 10
 )
+_ASCEND_950 = SimpleNamespace(cube_core_num=36, vector_core_num=72)
 
 
 class _OnCpu(TorchFunctionMode):
@@ -71,6 +72,7 @@ def pretended(backend: str) -> Iterator[None]:
             replace(tilelang.testing.requires_cuda, marks=lambda *_, **__: [])
         else:
             replace(torch, npu=SimpleNamespace(**device, set_op_timeout_ms=lambda milliseconds: None))
+            replace(torch.npu, get_device_properties=lambda device=None: _ASCEND_950)
             replace(torch.Tensor, npu=lambda tensor, *_, **__: tensor.clone())
             sys.modules["torch_npu"] = ModuleType("torch_npu")
             undo.callback(sys.modules.pop, "torch_npu")

@@ -54,6 +54,8 @@ SHRUNK: dict[str, dict[str, Any]] = {
 }
 # The same for a tuple of sizes in the body of a test.
 SHRUNK_TUPLES = {"test_gqa": {(8192, 32, 8192, 128): (512, 8, 1024, 128)}}
+# Modules whose `_same_device` refuses tensors that are not on an NPU, and does nothing else.
+DEMAND_AN_NPU = {"deepgemm.api"}
 
 
 def fetch(folder: Path) -> Path:
@@ -116,8 +118,10 @@ class Runner:
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         for name, sizes in SHRUNK.items():
             module, attribute = name.split(".")
-            if module in sys.modules:
+            if hasattr(sys.modules.get(module), attribute):  # both suites have an example_gqa_bwd
                 setattr(sys.modules[module], attribute, shrunk(getattr(sys.modules[module], attribute), sizes))
+        for module in DEMAND_AN_NPU & sys.modules.keys():
+            sys.modules[module]._same_device = lambda *tensors: None
         functions = collections.defaultdict(list)
         for item in session.items:
             if sizes := SHRUNK_TUPLES.get(item.name):
