@@ -30,6 +30,7 @@ class UbBuffer:
     offset: Expression
     size: Expression
     version_size: Expression  # of one copy, where a pipeline keeps several
+    element_bits: int = 8
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class CubeBuffer:
     name: str
     offset: Expression
     size: Expression
+    element_bits: int = 8
 
 
 class LayoutRecorder:
@@ -73,11 +75,11 @@ class LayoutRecorder:
             self.simt_kernels.add(kernel)
         self.buffers[kernel], self.cube_buffers[kernel] = [], []
         for buffer, offset in _placed(function):
-            name, memory, size = buffer.data.name, _memory(buffer), _bytes(buffer)
+            name, memory, size, bits = buffer.data.name, _memory(buffer), _bytes(buffer), buffer.dtype.bits
             if memory == "UB":
-                self.buffers[kernel].append(UbBuffer(name, offset, size, self._version_size(name, size)))
+                self.buffers[kernel].append(UbBuffer(name, offset, size, self._version_size(name, size), bits))
             elif memory:
-                self.cube_buffers[kernel].append(CubeBuffer(memory, name, offset, size))
+                self.cube_buffers[kernel].append(CubeBuffer(memory, name, offset, size, bits))
 
     def _version_size(self, name: str, size: Expression) -> Expression:
         declared = [_bytes(buffer) for buffer in self._declared if buffer.data.name == name]

@@ -13,7 +13,7 @@ namespace simulator {
 // A tensor, or a buffer on the chip.
 struct Region {
   const char* name;
-  uint64_t begin, size, version_size;
+  uint64_t begin, size, version_size, element_bits;
 
   uint64_t end() const { return begin + size; }
 };

@@ -26,7 +26,10 @@ _model_lock = locks.fork_safe()  # a model's state is global
 
 # These three mirror driver.h.
 class _Region(ctypes.Structure):
-    _fields_ = (("name", ctypes.c_char_p), *((name, ctypes.c_uint64) for name in ("begin", "size", "version_size")))
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        *((name, ctypes.c_uint64) for name in ("begin", "size", "version_size", "element_bits")),
+    )
 
 
 class _Request(ctypes.Structure):
@@ -51,14 +54,24 @@ class _Outcome(ctypes.Structure):
     )
 
 
+class Region(NamedTuple):
+    """The bytes of a tensor, or of a buffer on the chip."""
+
+    name: str
+    begin: int
+    size: int
+    version_size: int = 0
+    """Of one copy, where a pipeline keeps several."""
+    element_bits: int = 8
+
+
 class Geometry(NamedTuple):
     """How one launch lies on the device."""
 
     grid: Sequence[int]
     threads: Sequence[int]
     memory_bytes: int
-    buffers: Sequence[tuple[str, int, int, int]]
-    """In the on-chip memory: the name, offset and size of each, and the size of one of its versions."""
+    buffers: Sequence[Region]
     counts: Mapping[str, int]
     """What the record says of it."""
 
@@ -108,7 +121,7 @@ class Program(ABC, Generic[_Lowered]):
         request = _Request(
             entry=ctypes.cast(self._library[ENTRY], ctypes.c_void_p),
             arguments=b"".join(_pack(parameter, values) for parameter in lowered.entry_parameters),
-            tensors=_regions((name, tensor.data_ptr(), _span(tensor), 0) for name, tensor in tensors.items()),
+            tensors=_regions(_region_of(name, tensor) for name, tensor in tensors.items()),
             buffers=_regions(geometry.buffers),
             dump=dump,
             tensor_count=len(tensors),
@@ -123,7 +136,7 @@ class Program(ABC, Generic[_Lowered]):
             launch(ctypes.byref(request), ctypes.byref(outcome))
         if outcome.fault:
             memory = dump.raw[: outcome.dumped_bytes]
-            layout = {name: range(offset, offset + size) for name, offset, size, _ in geometry.buffers if memory}
+            layout = {name: range(offset, offset + size) for name, offset, size, *_ in geometry.buffers if memory}
             kind, detail = outcome.fault.decode(), outcome.detail.decode(errors="replace")
             place = lowered.source, outcome.line, outcome.core, outcome.buffer.decode() or None
             raise SimulatorFault(lowered.name, kind, detail, *place, memory, layout, self.unit)
@@ -163,12 +176,13 @@ def _pack(parameter: signature.Parameter, values: dict[str, Any]) -> bytes:
     return struct.pack(_FLOAT_FORMATS[parameter.dtype], value)
 
 
-def _span(tensor: torch.Tensor) -> int:
+def _region_of(name: str, tensor: torch.Tensor) -> Region:
     """Return the bytes from a tensor's first element to the end of its last."""
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return (last + 1) * tensor.element_size() if tensor.numel() else 0
+    size = (last + 1) * tensor.element_size() if tensor.numel() else 0
+    return Region(name, tensor.data_ptr(), size, size, 8 * tensor.element_size())
 
 
-def _regions(rows: Iterable[tuple[str, int, int, int]]) -> ctypes.Array[_Region]:
+def _regions(rows: Iterable[Region]) -> ctypes.Array[_Region]:
     regions = [_Region(name.encode(), *numbers) for name, *numbers in rows]
     return (_Region * len(regions))(*regions)

@@ -40,19 +40,20 @@ class Program(driver.Program[Lowered]):
             raise ValueError(f"{lowered.name} cannot run on {cores} cores")
         lowered.require_buffers_fit(values)
         ub_bytes, buffers = signature.evaluate(lowered.ub_bytes, values), self._buffers(values)
-        memory_bytes = max([ub_bytes, *(offset + size for _, offset, size, _ in buffers)])
+        memory_bytes = max([ub_bytes, *(buffer.begin + buffer.size for buffer in buffers)])
         (kind,) = re.findall(rf"__global__ __(\w+)__.* {lowered.entry}\(", lowered.source)
         units = _VECTOR_CORES_AND_CUBES[kind]
         return driver.Geometry([cores], units, memory_bytes, buffers, {"cores": cores, "ub_bytes": ub_bytes})
 
-    def _buffers(self, values: Mapping[str, Any]) -> list[tuple[str, int, int, int]]:
+    def _buffers(self, values: Mapping[str, Any]) -> list[driver.Region]:
         value = functools.partial(signature.evaluate, values=values)
         buffers = [
-            (ub.name, value(ub.offset), value(ub.size), value(ub.version_size)) for ub in self.lowered.ub_buffers
+            driver.Region(ub.name, value(ub.offset), value(ub.size), value(ub.version_size), ub.element_bits)
+            for ub in self.lowered.ub_buffers
         ]
         for buffer in self.lowered.cube_buffers:
-            size = value(buffer.size)
-            buffers.append((buffer.name, _START[buffer.memory] + value(buffer.offset), size, size))
+            begin, size = _START[buffer.memory] + value(buffer.offset), value(buffer.size)
+            buffers.append(driver.Region(buffer.name, begin, size, size, buffer.element_bits))
         if "gemm_l1<" in self.lowered.source:  # a product of buffers in L1 takes L0A and L0B without allocating them
-            buffers += [(memory, _START[memory], CUBE_BYTES[memory], CUBE_BYTES[memory]) for memory in ("L0A", "L0B")]
-        return sorted((buffer for buffer in buffers if buffer[2] > 0), key=lambda buffer: buffer[1])
+            buffers += [driver.Region(l0, _START[l0], CUBE_BYTES[l0], CUBE_BYTES[l0]) for l0 in ("L0A", "L0B")]
+        return sorted((buffer for buffer in buffers if buffer.size > 0), key=lambda buffer: buffer.begin)

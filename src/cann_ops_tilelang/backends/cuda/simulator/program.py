@@ -37,5 +37,5 @@ class Program(driver.Program[Lowered]):
         if not (fits and 0 < math.prod(threads) <= _MOST_THREADS):
             raise ValueError(f"{lowered.name} cannot run as a grid of {grid} blocks of {threads} threads")
         counts = {"blocks": math.prod(grid), "threads": math.prod(threads), "shared_bytes": lowered.shared_bytes}
-        buffers = [("shared", 0, lowered.shared_bytes, 0)] if lowered.shared_bytes else []
+        buffers = [driver.Region("shared", 0, lowered.shared_bytes)] if lowered.shared_bytes else []
         return driver.Geometry(grid, threads, lowered.shared_bytes, buffers, counts)

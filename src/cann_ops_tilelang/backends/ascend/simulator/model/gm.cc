@@ -38,9 +38,9 @@ void require_in_tensor(const GmAccess& range) {
   }
   const Region* tensor = nearest_tensor(range.begin);
   if (!tensor) fail("bounds", "", "the kernel accesses GM, but was given no tensor");
-  fail("bounds", tensor->name, "%s %s %zu bytes at offset %td of a tensor of %zu bytes",
+  fail("bounds", tensor->name, "%s %s %zu bytes at %s, but the tensor spans %zu elements",
        kPipeNames[range.agent % kPipes], gm_verb(range.access), size_t(range.end - range.begin),
-       ptrdiff_t(range.begin - tensor->begin), size_t(tensor->size));
+       element_of(*tensor, range.begin - tensor->begin).c_str(), size_t(8 * tensor->size / tensor->element_bits));
 }
 
 // Calls `visit` with each last write that overlaps `range`.
@@ -71,9 +71,9 @@ bool is_ordered(const GmAccess& earlier, const GmAccess& later) {
                                                        : "pipe barrier";
   const std::string part = grid.is_mixed() ? kUnitNames[write.agent / kPipes] + std::string(" of ") : "";
   fail(is_same_core(access, write) ? "race" : "conflict", tensor.name,
-       "%s %s offset %zu, which %s of %score %d writes in line %d with no %s between",
-       kPipeNames[access.agent % kPipes], gm_verb(access.access), size_t(address - tensor.begin),
-       kPipeNames[write.agent % kPipes], part.c_str(), write.block, write.line, missing);
+       "%s %s %s, which %s of %score %d writes in line %d with no %s between", kPipeNames[access.agent % kPipes],
+       gm_verb(access.access), element_of(tensor, address - tensor.begin).c_str(), kPipeNames[write.agent % kPipes],
+       part.c_str(), write.block, write.line, missing);
 }
 
 void record_write(const GmAccess& write) {
@@ -156,8 +156,8 @@ void check_gm_element(Access access, const void* address, size_t bytes, size_t a
   const uint64_t at = reinterpret_cast<uint64_t>(address);
   if (at % alignment) {
     const Region& tensor = *nearest_tensor(at);
-    fail("alignment", tensor.name, "the address of offset %zu is not a multiple of %zu", size_t(at - tensor.begin),
-         alignment);
+    fail("alignment", tensor.name, "%s is not at a multiple of %zu bytes",
+         element_of(tensor, at - tensor.begin).c_str(), alignment);
   }
 }
 

@@ -10,8 +10,8 @@ void pass_unit_flags(pipe_t pipe, int mode, size_t offset, size_t bytes) {
     UnitFlag& flag = ai_core->unit_flags[fractal];
     if (flag.is_full != (pipe == PIPE_FIX)) {
       const size_t at = fractal * kSumFractalBytes;
-      fail("deadlock", ai_core->l0c.buffer_at(at), "%s waits for the unit flag at L0C offset %zu, which %s",
-           kPipeNames[pipe], at, pipe == PIPE_FIX ? "no product has set" : "the fixpipe has not cleared");
+      fail("deadlock", ai_core->l0c.buffer_at(at), "%s waits for the unit flag of %s, which %s", kPipeNames[pipe],
+           ai_core->l0c.place(at).c_str(), pipe == PIPE_FIX ? "no product has set" : "the fixpipe has not cleared");
     }
     merge(core->known[pipe], flag.clock);
     if (mode == kUpdateUnitFlag) {

@@ -109,6 +109,14 @@ void fail(const char* kind, const std::string& buffer, const char* format, ...) 
   launch->abandon();
 }
 
+std::string element_of(const Region& region, ptrdiff_t offset) {
+  const bool has_version = region.version_size < region.size && size_t(offset) < region.size;
+  const ptrdiff_t bits = 8 * (has_version ? offset % region.version_size : offset);
+  const ptrdiff_t index = bits / ptrdiff_t(region.element_bits) - (bits % ptrdiff_t(region.element_bits) < 0);
+  return region.name + ("[" + std::to_string(index) + "]") +
+         (has_version ? " of version " + std::to_string(offset / region.version_size) : "");
+}
+
 void assertion_failed(const char* message) { fail("assertion", "", "%s", message); }
 
 void unmodelled(const char* what) { fail("unmodelled", "", "%s is not modelled", what); }

@@ -29,12 +29,15 @@ struct Plan {
     }
   }
 
-  const Region* nearest(ptrdiff_t offset) const {
-    const Region* found = nullptr;
+  // Returns `text_of` each buffer at an offset, or else of the last one before it.
+  std::string listed(ptrdiff_t offset, auto text_of) const {
+    std::string texts;
+    const Region* nearest = nullptr;
     for (const Region& buffer : buffers) {
-      if (!found || ptrdiff_t(buffer.begin) <= offset) found = &buffer;
+      if (offset - buffer.begin < buffer.size) texts.append(texts.empty() ? "" : " or ").append(text_of(buffer));
+      if (!nearest || ptrdiff_t(buffer.begin) <= offset) nearest = &buffer;
     }
-    return found;
+    return texts.empty() && nearest ? text_of(*nearest) : texts;
   }
 };
 
@@ -53,7 +56,7 @@ void place_buffers(std::span<const Region> buffers) {
     plan.add(buffer);
   }
   // A block's scales have no buffer of their own: their place follows from that of the block.
-  for (Plan* plan : {&plans[kL0AScales], &plans[kL0BScales]}) plan->add({"scales", 0, plan->bytes, plan->bytes});
+  for (Plan* plan : {&plans[kL0AScales], &plans[kL0BScales]}) plan->add({"scales", 0, plan->bytes, plan->bytes, 8});
 }
 
 Memory::Memory(Space space)
@@ -73,28 +76,20 @@ void Memory::dump(uint8_t* all_spaces, size_t bytes) const {
 }
 
 std::string Memory::buffer_at(ptrdiff_t offset) const {
-  std::string names;
-  for (const Region& buffer : plans[space_].buffers) {
-    if (offset - buffer.begin < buffer.size) names.append(names.empty() ? "" : " or ").append(buffer.name);
-  }
-  const Region* nearest = plans[space_].nearest(offset);
-  return names.empty() && nearest ? nearest->name : names;
+  return plans[space_].listed(offset, [](const Region& buffer) { return buffer.name; });
 }
 
 std::string Memory::place(ptrdiff_t offset) const {
   const Plan& plan = plans[space_];
-  std::string text = plan.name + (" offset " + std::to_string(offset));
-  if (const Region* buffer = plan.nearest(offset)) {
-    text += " (byte " + std::to_string(offset - ptrdiff_t(buffer->begin)) + " of the buffer)";
-  }
-  return text;
+  const auto element = [=](const Region& buffer) { return element_of(buffer, offset - buffer.begin); };
+  return plan.listed(offset, element) + " (" + plan.name + " offset " + std::to_string(offset) + ")";
 }
 
 size_t Memory::version_end(size_t offset) const { return plans[space_].bounds[offset / kBlockBytes].version_end; }
 
 void Memory::require_alignment(ptrdiff_t offset, size_t alignment) const {
   if (offset & (alignment - 1)) {
-    fail("alignment", buffer_at(offset), "%s is not a multiple of %zu", place(offset).c_str(), alignment);
+    fail("alignment", buffer_at(offset), "%s is not at a multiple of %zu bytes", place(offset).c_str(), alignment);
   }
 }
 
@@ -121,8 +116,8 @@ void Memory::require_after(Access access, pipe_t pipe, Access earlier, const Vis
                        : other.agent != core->agent(pipe) ? "flag"
                        : pipe == PIPE_V                   ? "mem_bar(VST_VLD)"
                                                           : "pipe barrier";
-  fail("race", buffer_at(at), "%s %s %s while %s still %s it: a %s is missing", kPipeNames[pipe], verb(access),
-       place(at).c_str(), name_of(other.agent).c_str(), verb(earlier), remedy);
+  fail("race", buffer_at(at), "%s %s %s while %s still %s it in line %d: a %s is missing", kPipeNames[pipe],
+       verb(access), place(at).c_str(), name_of(other.agent).c_str(), verb(earlier), log.line_at(at), remedy);
 }
 
 void Memory::record(Access access, pipe_t pipe, size_t begin, size_t end) {
@@ -131,7 +126,7 @@ void Memory::record(Access access, pipe_t pipe, size_t begin, size_t end) {
   if (visitor == visitors_.end()) {
     visitor = visitors_.insert(visitor, {agent, AccessLog(plans[space_].bytes), AccessLog(plans[space_].bytes)});
   }
-  (access == Access::kRead ? visitor->reads : visitor->writes).record(begin, end, now);
+  (access == Access::kRead ? visitor->reads : visitor->writes).record(begin, end, {now, source_line});
 }
 
 uint8_t* Memory::access(Access access, pipe_t pipe, size_t offset, size_t bytes, bool changes_nothing) {

@@ -44,6 +44,9 @@ class Memory {
   // Returns the names of the buffers at an offset. There are several where TileLang reuses memory.
   std::string buffer_at(ptrdiff_t offset) const;
 
+  // Returns their elements there, and the offset.
+  std::string place(ptrdiff_t offset) const;
+
   // Returns the end of the version of a buffer that holds an offset.
   size_t version_end(size_t offset) const;
 
@@ -58,8 +61,6 @@ class Memory {
   uint8_t* access(Access access, pipe_t pipe, size_t offset, size_t bytes, bool changes_nothing = false);
 
  private:
-  std::string place(ptrdiff_t offset) const;
-
   Space space_;
   bool is_poisoned_ = false;
   std::unique_ptr<uint8_t[], void (*)(void*)> data_;

@@ -58,7 +58,7 @@ void load_from_ub(uint8_t* dst, const uint8_t* address, size_t bytes) {
   const size_t begin = ub.offset_of(address), end = begin + bytes;
   ub.require_in_buffer(Access::kRead, PIPE_V, begin, 1);
   if (end > kUsableUbBytes) {
-    fail("bounds", ub.buffer_at(begin), "V reads %zu bytes at UB offset %zu, past the usable UB", bytes, begin);
+    fail("bounds", ub.buffer_at(begin), "V reads %zu bytes at %s, past the usable UB", bytes, ub.place(begin).c_str());
   }
   const size_t checked_end = std::min(end, ub.version_end(begin));
   std::memcpy(dst, address, bytes);
