@@ -226,6 +226,7 @@ def main() -> int:
     options.folder.mkdir(parents=True, exist_ok=True)
     runner, paths = Runner(options), options.paths or SUITES[options.backend]
     os.chdir(fetch(options.folder.absolute()))
+    sys.path.append(os.getcwd())  # FlashMLA's tests import from `examples`
     warm_up(options.backend)
 
     quiet = ["-p", "no:terminal", "-p", "no:cacheprovider", "--assert=plain", "-c", os.devnull, "--rootdir=."]
