@@ -67,16 +67,21 @@ def ending(line):
 
 # A line with a substitution, and the fault's kind, buffer and a part of its detail.
 FAULTS = {
-    "L1 before its copy": (without("copied"), "race", "right", "MTE1 reads L1 .*byte 0 .* MTE2 still writes"),
-    "L0 before its load": (without("loaded"), "race", "tile_a", "M reads L0A .* MTE1 still writes"),
+    "L1 before its copy": (without("copied"), "race", "right", r"MTE1 reads right\[0\] .* MTE2 still writes"),
+    "L0 before its load": (without("loaded"), "race", "tile_a", "M reads .*L0A .* MTE1 still writes"),
     "one vector core is not awaited": (
         ("received", "asc_sync_intra_wait(PIPE_MTE1, 16)", "asc_sync_intra_wait(PIPE_FIX, 16)"),
         "race",
         "left",
-        r"byte 256 .* MTE3 of vector core 1 still writes .* between the cores .*\(on the Cube\)",
+        r"left\[256\] .* MTE3 of vector core 1 still writes .* between the cores .*\(on the Cube\)",
     ),
     "the wrong pipe sends": (("handed out", "FIX", "MTE2"), "race", "b", "MTE3 reads .* FIX of the Cube"),
-    "sums before the product": (("hand out", "mode(3)", "mode(0)"), "race", "sums", "FIX reads L0C .* M still writes"),
+    "sums before the product": (
+        ("hand out", "mode(3)", "mode(0)"),
+        "race",
+        "sums",
+        "FIX reads .*L0C .* M still writes",
+    ),
     "the unit flag is kept": (("multiply", "16, 3,", "16, 2,"), "deadlock", "sums", "no product has set"),
     "the unit flag is still set": (twice("multiply"), "deadlock", "sums", "the fixpipe has not cleared"),
     "a flag is never sent": (without("handed out"), "deadlock", None, "flag 1, which the Cube does not send"),
@@ -102,7 +107,7 @@ FAULTS = {
     "a quantizing fixpipe": (("hand out", "(float*)b", "(int8_t*)b"), "unmodelled", None, "from float32 to int8"),
     "a vector core multiplies": (("multiply", "IS_AIC", "IS_AIV"), "undefined", None, "a vector core has no pipe M"),
     "the Cube overwrites a vector core's GM": (ending(TO_GM), "conflict", "y", "FIX of the Cube of core 0 writes"),
-    "a word before its flag": (ending(SS_EXCHANGE.format("")), "race", "words", "S .* SS .* between the cores"),
+    "a word before its flag": (ending(SS_EXCHANGE.format("")), "race", "words", "S .*SS .* between the cores"),
 }
 VARIANTS = {
     **{name: fault[0] for name, fault in FAULTS.items()},
@@ -157,6 +162,35 @@ def test_sums_start_poisoned(relay):
 
 def test_words_pass_through_ss(relay):
     assert relay("words")[0][1024] == 7
+
+
+# Two cores each write a row of `y` and then read the other's: who they are, their numbers, the flags, and the write.
+PAIRS = {
+    "the Cubes of a grid": ("ASC_IS_AIC", "block_idx", "inter", "FIX", TO_GM.replace(")y,", ")(y + 1024 * own),")),
+    "the vector cores of a block": (
+        "(ASC_IS_AIV && block_idx == 0)",
+        "asc_get_sub_block_id()",
+        "subblock",
+        "MTE3",
+        "asc_copy_ub2gm_align(y + 1024 * own, a, 1, 1024, {}, 0, 0);",
+    ),
+}
+
+
+@pytest.mark.parametrize(("who", "own", "scope", "pipe", "write"), PAIRS.values(), ids=PAIRS)
+def test_a_barrier_orders_two_cores(ascendc, who, own, scope, pipe, write):
+    lines = [
+        f"if {who} {{ int own = {own}; asc_set_l0c_copy_nz_para(1, 0, 0); {write}",
+        f"if (step != 2 || own) asc_sync_{scope}_arrive(step == 1 ? PIPE_MTE2 : PIPE_{pipe}, 3);",
+        f"asc_sync_{scope}_wait(PIPE_S, 3); x[own] = y[1024 - 1024 * own]; }}",
+    ]
+    program = ascendc(lines, cores=2, mixed=True)
+    x, y = torch.zeros(2, dtype=torch.uint8), torch.zeros(2048, dtype=torch.uint8)
+    program.run([x, y, 0])
+    assert x.tolist() == [0xFF, 0xFF]  # what each wrote is poison
+    for step, kind in ((1, "conflict"), (2, "deadlock")):  # the wrong pipe arrives; one core stays away
+        with pytest.raises(SimulatorFault, match=f"^{kind}"):
+            program.run([x, y, step])
 
 
 # The C++ type of the operands and PyTorch's, and what the kernel sets first.

@@ -54,7 +54,7 @@ EDITS = {
     "notify twice": ((r"asc_sync_notify\(PIPE_MTE2.*", r"\g<0>\g<0>"), "undefined", None, "still set", "notify"),
     "misaligned load": ((r"(vlds_norm<float>\()", r"\g<1>1 + "), "alignment", "x_ub", "multiple of 32", "vlds"),
     "misaligned copy": ((r"(gm2ub_align\()", r"\g<1>4 + "), "alignment", "x_ub", "multiple of 32", "gm2ub"),
-    "read before a tensor": ((r"&\(x\[", "&(x[-1 + "), "bounds", "x", "at offset -4 ", "gm2ub"),
+    "read before a tensor": ((r"&\(x\[", "&(x[-1 + "), "bounds", "x", r"at x\[-1\]", "gm2ub"),
     "write past a tensor": ((r"&\(y\[", "&(y[1 + "), "bounds", "y", "MTE3 writes", "ub2gm"),
     "cores share a tile": ((r"\(int32_t\)block_idx", "0"), "conflict", "y", "core 0 writes", "ub2gm"),
     "unknown instruction": ((r"simd_inst::vmuls", "asc_new_scalar"), "unmodelled", None, "asc_new_scalar", "asc_new"),
@@ -69,6 +69,13 @@ def test_fault_in_generated_source(run_edited, edit, kind, buffer, detail, line)
     fault = caught.value
     assert (fault.kind, fault.buffer) == (kind, buffer)
     assert line in fault.source.splitlines()[fault.line - 1]
+
+
+def test_a_race_names_the_element_its_version_and_the_other_line(run_edited):
+    with pytest.raises(SimulatorFault, match=r"V reads x_ub\[0\] of version 0 ") as caught:
+        run_edited(*without_flags("MTE2", "V"))
+    other = int(re.search(r"in line (\d+)", caught.value.detail)[1])
+    assert "gm2ub" in caught.value.source.splitlines()[other - 1]
 
 
 def test_a_fault_names_its_place_and_dumps_ub(run_edited):
@@ -95,8 +102,8 @@ def test_ub_starts_poisoned_on_every_core(run_edited):
     assert y[:, 1].isnan().all()
 
 
-def lock(pipe, line):
-    return [f"asc_lock(PIPE_{pipe}, 3, ASC_LOCK_BLOCK);", line, f"asc_unlock(PIPE_{pipe}, 3, ASC_LOCK_BLOCK);"]
+def lock(pipe, line, mode="BLOCK"):
+    return [f"asc_lock(PIPE_{pipe}, 3, ASC_LOCK_{mode});", line, f"asc_unlock(PIPE_{pipe}, 3, ASC_LOCK_{mode});"]
 
 
 ARRIVE, WAIT = "asc_sync_inter_arrive(PIPE_MTE3, 0);", "asc_sync_inter_wait(PIPE_MTE2, 0);"
@@ -106,13 +113,15 @@ THREADS = "run_threads(cce::dim3(64), [](void*) {{ {} }}, nullptr);"
 
 # The lines of a kernel on two cores, and the fault's kind, buffer and a part of its detail.
 SNIPPETS = {
-    "copy past a buffer": ([load("a + 896")], "bounds", "a", "MTE2 writes 256 bytes at UB offset 896"),
-    "scalar past UB": (["b[1024] = 1;"], "bounds", "b", "S writes 1 bytes at UB offset 2048"),
-    "scalar past a tensor": (["a[0] = x[1024];"], "bounds", "x", "S reads 1 bytes at offset 1024"),
-    "scalar read too early": ([load(), "b[0] = a[5];"], "race", "a", r"S reads UB offset 5 \(byte 5 .* while MTE2"),
-    "overlapping copies in": ([load(), load("a + 224")], "race", "a", "offset 224 .* pipe barrier"),
-    "overlapping copies out": ([store(), store("b", 255)], "race", "y", "offset 255.* pipe barrier"),
+    "copy past a buffer": ([load("a + 896")], "bounds", "a", r"MTE2 writes 256 bytes at a\[896\]"),
+    "scalar past UB": (["b[1024] = 1;"], "bounds", "b", r"S writes 1 bytes at b\[1024\] \(UB offset 2048\)"),
+    "scalar past a tensor": (["a[0] = x[1024];"], "bounds", "x", r"S reads 1 bytes at x\[1024\]"),
+    "scalar read too early": ([load(), "b[0] = a[5];"], "race", "a", r"S reads a\[5\] .* MTE2 .* in line 8"),
+    "overlapping copies in": ([load(), load("a + 224")], "race", "a", r"a\[224\] .* pipe barrier"),
+    "overlapping copies out": ([store(), store("b", 255)], "race", "y", r"y\[255\].* pipe barrier"),
     "a mutex on one pipe": ([*lock("MTE2", load()), *lock("MTE2", load())], "race", "a", "pipe barrier"),
+    "a mutex that does not block": ([*lock("MTE2", load()), *lock("MTE3", store(), "NON_BLOCK")], "race", "a", "flag"),
+    "a mutex in two modes": ([lock("V", "")[0], lock("V", "", "NON_BLOCK")[2]], "undefined", None, "other mode"),
     "a mutex held twice": (lock("V", lock("MTE2", "")[0]), "deadlock", None, "mutex 3 is still held by V"),
     "a flag left set": (["asc_sync_notify(PIPE_V, PIPE_S, event_t(2));"], "undefined", None, "never awaited"),
     "too many bursts": (["asc_copy_ub2gm_align(y, a, 4096, 1, {}, 1, 1);"], "undefined", "a", "burst count is 4096"),
@@ -134,7 +143,7 @@ SNIPPETS = {
         ["if (block_idx == 0) asc_set_atomic_add_int8();", store()],
         "conflict",
         "y",
-        "updates offset 0",
+        r"updates y\[0\]",
     ),
     "a thread past a tensor": (
         [THREADS.format("static uint8_t none; if (threadIdx.x == 9) read_gm(none);")],
@@ -171,7 +180,8 @@ def test_mutexes_and_a_barrier_order_two_cores(ascendc, tensors):
     x, y = tensors
     x[256:512] = 7
     own_row = [*lock("MTE2", load("a", OWN_ROW)), *lock("MTE3", store("a", OWN_ROW))]
-    neighbour = [*lock("MTE2", FETCH_NEIGHBOUR), *lock("MTE3", store("b", f"512 + {OWN_ROW}"))]
+    as_a_flag = [*lock("MTE2", "", "NON_BLOCK"), *lock("MTE3", "", "NON_BLOCK"), *lock("MTE3", "")]
+    neighbour = [FETCH_NEIGHBOUR, *as_a_flag, store("b", f"512 + {OWN_ROW}")]
     ascendc([*own_row, ARRIVE, WAIT, *neighbour], cores=2).run([x, y, 0])
     assert torch.equal(y.view(4, 256), x.view(4, 256)[[0, 1, 1, 0]])
 

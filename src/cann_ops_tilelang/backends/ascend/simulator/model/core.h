@@ -39,8 +39,9 @@ struct Flag {
 };
 
 struct Mutex {
-  Clock clock;
+  Clock clock, before_last_pipe;  // what its unlocks have waited for: all, and those before `last_pipe` took over
   pipe_t last_pipe;
+  asc_mutex_execute_mode mode;
   bool held;
 };
 

@@ -13,8 +13,7 @@ std::tuple<pipe_t, pipe_t, int> key_of_flag(pipe_t from, pipe_t to, event_t even
   return {from, to, event};
 }
 
-Mutex& mutex_of(pipe_t pipe, int id, asc_mutex_execute_mode mode) {
-  if (mode != ASC_LOCK_BLOCK) unmodelled("ASC_LOCK_NON_BLOCK");
+Mutex& mutex_of(pipe_t pipe, int id) {
   require_pipe(pipe);
   if (id < 0 || id >= kMutexes) fail("undefined", "", "mutex %d is outside 0 to %d", id, kMutexes - 1);
   return core->mutexes[id];
@@ -96,18 +95,21 @@ void asc_sync() {
   std::fill_n(core->known, kPipes, all);
 }
 
+// Where TileLang runs out of flags, it notifies with a mutex that does not block, and waits with one that does.
 void asc_lock(pipe_t pipe, int id, asc_mutex_execute_mode mode) {
-  Mutex& mutex = mutex_of(pipe, id, mode);
+  Mutex& mutex = mutex_of(pipe, id);
   if (mutex.held) fail("deadlock", "", "mutex %d is still held by %s", id, kPipeNames[mutex.last_pipe]);
   // A mutex does not order a pipe after itself.
-  if (mutex.last_pipe != pipe) merge(core->known[pipe], mutex.clock);
-  mutex.last_pipe = pipe;
+  if (std::exchange(mutex.last_pipe, pipe) != pipe) mutex.before_last_pipe = mutex.clock;
+  if (mode == ASC_LOCK_BLOCK) merge(core->known[pipe], mutex.before_last_pipe);
+  mutex.mode = mode;
   mutex.held = true;
 }
 
 void asc_unlock(pipe_t pipe, int id, asc_mutex_execute_mode mode) {
-  Mutex& mutex = mutex_of(pipe, id, mode);
+  Mutex& mutex = mutex_of(pipe, id);
   if (!mutex.held || mutex.last_pipe != pipe) fail("undefined", "", "%s does not hold mutex %d", kPipeNames[pipe], id);
+  if (mutex.mode != mode) fail("undefined", "", "mutex %d was locked in the other mode", id);
   merge(mutex.clock, after_all_of(pipe));
   mutex.held = false;
 }
