@@ -3,6 +3,9 @@
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv=$root/.venv
 
+# The tests start hundreds of interpreters, and each would compile the package again.
+unset PYTHONDONTWRITEBYTECODE
+
 has_npu() {
   [[ -e /dev/davinci_manager ]]
 }

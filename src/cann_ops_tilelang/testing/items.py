@@ -1,5 +1,6 @@
 """What the plugins ask about a test and about the run."""
 
+import functools
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -30,9 +31,14 @@ def family_in(path: Path) -> str | None:
 
 def stored_beside(item: pytest.Item, folder: str, suffix: str) -> str:
     """Return the file for a test's stored figures, from the root: `tests/<family>/<folder>/<test file><suffix>`."""
-    path = item.path.relative_to(item.config.rootpath)
-    family = "" if family_in(path) else family_of(item) or ""
-    return (path.parent / family / folder / path.with_suffix(suffix).name).as_posix()
+    marker = item.get_closest_marker("family")
+    return _stored_beside(item.path, item.config.rootpath, marker.args[0] if marker else "", folder, suffix)
+
+
+@functools.cache  # tens of thousands of tests ask, and paths are slow
+def _stored_beside(file: Path, root: Path, family: str, folder: str, suffix: str) -> str:
+    path = file.relative_to(root)
+    return (path.parent / ("" if family_in(path) else family) / folder / path.with_suffix(suffix).name).as_posix()
 
 
 def path_option(text: str) -> Path:

@@ -61,11 +61,12 @@ def pytest_configure(config: pytest.Config) -> None:
 
 @pytest.hookimpl(tryfirst=True)  # so that -m sees the marker
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
-    read, option, peaks = functools.cache(memory_profiles.read), config.option, {}
+    read = functools.cache(lambda file, kind: memory_profiles.read(config.rootpath / file, kind))
+    option, peaks = config.option, {}
     for item in items:
         kind, file, test = _place(item)
         try:
-            peaks[item] = peak = read(config.rootpath / file, kind).get(test)
+            peaks[item] = peak = read(file, kind).get(test)
         except ValueError as error:
             raise pytest.UsageError(error) from error
         threshold = _THRESHOLDS[kind] if option.npu_mem_threshold is None else option.npu_mem_threshold
