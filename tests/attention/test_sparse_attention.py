@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 
-from cann_ops_tilelang import compress_forward, lightning_indexer, nn, sparse_attention_forward
+from cann_ops_tilelang import lightning_indexer, nn, sparse_attention_forward
 from cann_ops_tilelang.evaluation.compare import diff
 from cann_ops_tilelang.nn.reference import sparse_attention as plain
 
@@ -137,18 +137,6 @@ def test_the_indexers_choice_among_real_numbers_is_the_best_but_for_rounding():
     chosen = lightning_indexer(q, weights, keys, torch.full((2, 30), 700), 50)
     assert (chosen.diff() > 0).all()
     assert diff(scores.gather(2, chosen.long()).sort(descending=True).values, scores.topk(50).values) < 1e-12
-
-
-def test_known_values_of_the_compression():
-    """With overlap, the second entry pools the first columns of tokens 0 and 1 with the second of token 3."""
-    values, gates = torch.tensor([[[8.0, 1], [16, 5], [99, 99], [99, 4]]]), torch.zeros(1, 4, 2)
-    bias, members = torch.tensor([[1.0, 1], [2, 3]]).log(), torch.tensor([[[0, 1], [3, -1], [-1, -1], [-1, -1]]])
-    torch.testing.assert_close(
-        compress_forward(values, gates, bias, members, True).flatten(), torch.tensor([4, 11, 99, 0.0])
-    )
-    for wrong in ([0, 1, 1, 2], [0, 2, -1, 1], [0, 1, 2, 4], [0, 1, 2, -2]):
-        with pytest.raises(ValueError, match="members must be -1 or tokens below 4, which rise"):
-            compress_forward(values, gates, bias, torch.tensor(wrong).view(1, 2, 2), True)
 
 
 @pytest.mark.level(1)

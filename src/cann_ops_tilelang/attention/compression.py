@@ -3,13 +3,15 @@
 import torch
 from torch import Tensor
 
+from cann_ops_tilelang.attention.ascend import compression as ascend
 from cann_ops_tilelang.attention.cpu import compression as cpu
+from cann_ops_tilelang.attention.cuda import compression as cuda
 from cann_ops_tilelang.attention.operands import Groups
 from cann_ops_tilelang.runtime import Call, Launchers, check, gradient_of, operator
 from cann_ops_tilelang.runtime.indices import require_values
 
-_forward = Launchers(cpu=cpu.forward)
-_backward = Launchers(cpu=cpu.backward)
+_forward = Launchers(cpu=cpu.forward, ascend=ascend.forward, cuda=cuda.forward)
+_backward = Launchers(cpu=cpu.backward, ascend=ascend.backward, cuda=cuda.backward)
 
 
 def compress_forward(values: Tensor, gates: Tensor, bias: Tensor, members: Tensor, overlap: bool = False) -> Tensor:
@@ -27,6 +29,7 @@ def compress_forward(values: Tensor, gates: Tensor, bias: Tensor, members: Tenso
         gates: Like `values`.
         bias: `(group size, D or 2D)` fp32.
         members: `(batch, groups, group size)` int64: the token in each place, or -1. In a sequence they rise.
+            Any other number is a `ValueError` on the CPU, and an empty place elsewhere.
     """
     return _compress_forward(values, gates, bias, members, overlap)
 
@@ -43,6 +46,8 @@ def _compress_forward(
     call: Call, values: Tensor, gates: Tensor, bias: Tensor, members: Tensor, overlap: bool
 ) -> Tensor:
     groups = _checked(call, values, gates, bias, members, overlap)
+    if not (values.numel() and members.numel()):
+        return call.zeros(groups.shape, values.dtype)
     entries = call.empty(groups.shape, values.dtype)
     _forward(call, groups=groups, entries=entries)
     return entries
@@ -55,7 +60,8 @@ def _compress_backward(
     groups = _checked(call, values, gates, bias, members, overlap)
     check.tensor("grad_entries", grad_entries, (values.dtype,), groups.shape)
     grad_values, grad_gates, grad_bias = (call.zeros(each.shape, each.dtype) for each in (values, gates, bias))
-    _backward(call, groups=groups, grad_entries=grad_entries, grads=(grad_values, grad_gates, grad_bias))
+    if values.numel() and members.numel():
+        _backward(call, groups=groups, grad_entries=grad_entries, grads=(grad_values, grad_gates, grad_bias))
     return grad_values, grad_gates, grad_bias
 
 

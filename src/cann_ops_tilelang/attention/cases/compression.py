@@ -39,14 +39,15 @@ _operator = partial(
     Operator,
     checks=[
         everywhere(tokens=0),
-        smoke(everywhere(tokens=37, batch=3)),
+        smoke(everywhere(tokens=37, batch=3, width=76)),
+        everywhere(tokens=37, batch=3),
         everywhere(tokens=1, width=1, size=1),
         everywhere("spaced", tokens=300, batch=2, width=128, size=128, overlap=False),
+        everywhere(tokens=30, batch=2, width=600, size=11),  # tiles of columns and of places, both ragged
         everywhere("transposed", tokens=37, batch=2, dtype="bf16"),
     ],
     benchmarks=[everywhere(tokens=2048, width=512), everywhere(tokens=2048, width=512, size=128, overlap=False)],
-    warmup=lambda model: grid(tokens=[3], dtype=model.activations),
-    backends=["cpu"],
+    warmup=lambda model: grid(tokens=[3], width=[128], dtype=model.activations),
     tolerance=1e-8,
     dtype="fp32",
 )

@@ -27,10 +27,9 @@ def backward(call: Call, *, groups: Groups, grad_entries: Tensor, grads: tuple[T
 
 
 def _launch(groups: Groups, entries: Tensor, grads: tuple[Tensor | None, ...]) -> None:
-    if entries.numel():
-        sizes = *groups.members.shape, groups.values.shape[1], entries.shape[2], groups.overlap
-        tasks, traffic = -(-entries.shape[2] // _COLUMNS), 4 * groups.values.nbytes
-        pool(entries.dtype)(tasks, traffic, *groups[:4], *sizes, entries, grads[0] is not None, *grads)
+    sizes = *groups.members.shape, groups.values.shape[1], entries.shape[2], groups.overlap
+    tasks, traffic = -(-entries.shape[2] // _COLUMNS), 4 * groups.values.nbytes
+    pool(entries.dtype)(tasks, traffic, *groups[:4], *sizes, entries, grads[0] is not None, *grads)
 
 
 @cpu.kernel
