@@ -96,7 +96,7 @@ def bench(
     verdict = common.Verdict()
     # TileLang logs its builds to the standard output.
     with common.clear_errors(), redirect_stdout(sys.stderr), targets.running_on(backend.value) as device:
-        selected = benchmark.select(cases.operators(operators or ()), quick, matching)
+        selected = benchmark.select(cases.operators(operators or ()), quick, matching, device.type != "cpu")
         if tokens is not None:
             selected = benchmark.at_model_size(selected, tokens)
         if weights is not None:

@@ -52,11 +52,12 @@ class Timing:
         }
 
 
-def select(operators: Iterable[Operator], quick: bool, matching: str = "") -> list[Case]:
+def select(operators: Iterable[Operator], quick: bool, matching: str = "", on_device: bool = False) -> list[Case]:
     """Return the operators' benchmarks whose label holds `matching`, or the first such of each."""
     selected = []
     for operator in operators:
-        own = [case for variant in operator.benchmarks if matching in f"{(case := Case(operator, variant)).label},"]
+        variants = *operator.benchmarks, *(operator.device_benchmarks if on_device else ())
+        own = [case for variant in variants if matching in f"{(case := Case(operator, variant)).label},"]
         selected += own[:1] if quick else own
     return selected
 

@@ -117,6 +117,8 @@ class Operator:
     """The first is the one that a quick run takes."""
     warmup: Callable[[Model], Iterable[Parameters]]
     """Gives calls that between them launch every kernel that a model needs, at any token count."""
+    device_benchmarks: Sequence[Variant] = ()
+    """Further ones that `bench` times on a GPU or an NPU. They would take the CPU and the simulators too long."""
     at_width: Callable[[int], Parameters] | None = None
     """Gives a small call for the sweep of widths, if the rows are not as wide as the model: heads, or experts."""
     backends: Sequence[str] = tuple(BACKENDS)
