@@ -146,7 +146,7 @@ def _weight_backward_formula(grad_y: Tensor, x: Tensor, psum_num_tokens_per_expe
 
 
 def _warmup(schemes: Any, model: Model, **others: Any) -> Iterator[Parameters]:
-    for call in grid(tokens=(1, 3, 64), n=[16], k=model.widths, scheme=schemes, dtype=model.dtypes, **others):
+    for call in grid(tokens=(1, 3, 128), n=[16], k=model.widths, scheme=schemes, dtype=model.dtypes, **others):
         # The converter takes the largest of these that divides the model's widths.
         side = next((side for side in (128, 64, 32) if call["k"] % side == 0), 128)
         yield {**call, "block": (side, side)} if call["scheme"] == "fp8-block" else call
@@ -162,8 +162,10 @@ _SMALL_MODEL: Parameters = {"n": 1536, "k": 576}
 _UNEVEN: Parameters = {"tokens": 420, "experts": (0, 1, 2, 0, 3, 7, 13, 300, 25, 0), **_RAGGED}
 """Experts for each kernel and each size of tile, one that takes two passes, and a tail."""
 _GROUPED_BENCHMARK: Parameters = {"experts": 8, "n": 256, "k": 512}
+_LAYER: Parameters = {"n": 7168, "k": 4096}
+_EXPERTS: Parameters = {"experts": 8, "n": 2048, "k": 4096}
 
-_product = partial(Operator, backends=["cpu"], tolerance=1e-8)
+_product = partial(Operator, backends=["cpu", "cuda"], tolerance=1e-8)
 
 OPERATORS = [
     _product(
@@ -185,6 +187,11 @@ OPERATORS = [
             *_of_each_scheme(tokens=1, **_SMALL_MODEL),
             everywhere(tokens=512, **_SMALL_MODEL, scheme="fp8-block"),
         ],
+        device_benchmarks=[
+            *_of_each_scheme(tokens=1, **_LAYER),
+            *(everywhere(tokens=tokens, **_LAYER, scheme="fp8-block") for tokens in (16, 1024)),
+            everywhere(tokens=1024, **_LAYER, scheme="mxfp4"),
+        ],
         warmup=partial(_warmup, SCHEME_BLOCKS),
         formula=partial(reference.quantized_linear, precision=torch.float32),
         results=["y"],
@@ -197,11 +204,13 @@ OPERATORS = [
         _linear_backward,
         checks=[
             everywhere(tokens=0, **_RAGGED, scheme="fp8-block"),
+            smoke(everywhere(tokens=37, **_RAGGED, scheme="fp8-block")),
             everywhere(tokens=37, **_RAGGED, scheme="nvfp4", dtype="fp32"),
             everywhere("spaced", tokens=1, n=1000, k=77, scheme="fp8-block", parts=2),
             everywhere(tokens=400, n=45, k=270, scheme="nvfp4", dtype="fp32"),
         ],
         benchmarks=[everywhere(tokens=512, **_SMALL_MODEL, scheme="fp8-block")],
+        device_benchmarks=[everywhere(tokens=1024, **_LAYER, scheme="fp8-block")],
         warmup=partial(_warmup, SCHEME_BLOCKS),
         formula=partial(reference.quantized_linear_backward, precision=torch.float32),
         results=["grad_x"],
@@ -214,7 +223,7 @@ OPERATORS = [
         _grouped,
         checks=[
             everywhere(tokens=0, experts=3, **_RAGGED),
-            everywhere(**_UNEVEN, has_bias=True),
+            smoke(everywhere(**_UNEVEN, has_bias=True)),
             everywhere("spaced", **_UNEVEN, alignment=6, scheme="fp8-block"),
             everywhere(**_UNEVEN, scheme="nvfp4", parts=7, has_bias=True, dtype="fp32"),
             everywhere(tokens=5, experts=(0, 0, 1, 0, 2, 0, 0, 1, 0), **_RAGGED, scheme="mxfp4", dtype="fp32"),
@@ -223,6 +232,10 @@ OPERATORS = [
         benchmarks=[
             everywhere(tokens=512, **_GROUPED_BENCHMARK),
             everywhere(tokens=8, **_GROUPED_BENCHMARK, scheme="mxfp4"),
+        ],
+        device_benchmarks=[
+            everywhere(tokens=8, **_EXPERTS, scheme="mxfp4"),
+            *(everywhere(tokens=2000, **_EXPERTS, scheme=scheme) for scheme in ("plain", "mxfp4")),
         ],
         warmup=partial(_warmup, ["plain", *SCHEME_BLOCKS], experts=[2]),
         formula=_grouped_formula,
@@ -236,10 +249,11 @@ OPERATORS = [
         _grouped_backward,
         checks=[
             everywhere(tokens=0, experts=3, **_RAGGED),
-            everywhere(**_UNEVEN),
+            smoke(everywhere(**_UNEVEN)),
             everywhere("spaced", **_UNEVEN, alignment=6, scheme="nvfp4", parts=7, dtype="fp32"),
         ],
         benchmarks=[everywhere(tokens=512, **_GROUPED_BENCHMARK)],
+        device_benchmarks=[everywhere(tokens=2000, **_EXPERTS)],
         warmup=partial(_warmup, ["plain", *SCHEME_BLOCKS], experts=[2]),
         formula=_grouped_backward_formula,
         free={"weight": ["last size"]},
@@ -252,10 +266,11 @@ OPERATORS = [
         _grouped_weight_backward,
         checks=[
             everywhere(tokens=0, experts=3, n=5, k=7),
-            everywhere("spaced", **_UNEVEN, alignment=6),
+            smoke(everywhere("spaced", **_UNEVEN, alignment=6)),
             everywhere(tokens=1700, experts=2, n=400, k=40),
         ],
         benchmarks=[everywhere(tokens=512, **_GROUPED_BENCHMARK)],
+        device_benchmarks=[everywhere(tokens=2000, **_EXPERTS)],
         warmup=lambda model: grid(tokens=[3], experts=[2], n=[16], k=model.widths, dtype=model.dtypes),
         formula=_weight_backward_formula,
         free={name: ["last size"] for name in ("grad_y", "x", "psum_num_tokens_per_expert")},

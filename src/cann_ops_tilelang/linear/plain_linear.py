@@ -11,7 +11,7 @@ from cann_ops_tilelang.runtime import Call, Launchers, check, gradient_of, opera
 
 _launch_forward = Launchers(cpu=cpu.forward)
 _launch_backward = Launchers(cpu=cpu.backward)
-_launch_weight_backward = Launchers(cpu=cpu_grouped.weight_backward)
+_launch_weight_backward = Launchers(cpu=cpu_grouped.one_weight_backward)
 
 
 def plain_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -45,7 +45,7 @@ def _plain_linear_weight_backward(call: Call, grad_y: Tensor, x: Tensor, out_dty
     check.tensor("grad_y", grad_y, (x.dtype,), (*x.shape[:-1], grad_y.shape[-1]))
     grad_weight = call.empty((grad_y.shape[-1], x.shape[-1]), out_dtype)
     rows, grads = x.reshape(-1, x.shape[-1]), grad_y.reshape(-1, grad_y.shape[-1])
-    _launch_weight_backward(call, grad_y=grads, x=rows, experts=None, grad_weight=grad_weight[None])
+    _launch_weight_backward(call, grad_y=grads, x=rows, grad_weight=grad_weight)
     return grad_weight
 
 

@@ -129,15 +129,16 @@ def pick_bytes(low: Expr, high: Expr, picks: Expr) -> Expr:
     return T.call_pure_extern("uint32", "__byte_perm", low, high, picks)
 
 
-def multiply_tiles(sums: Expr, a: Expr, b: Expr) -> Expr:
+def multiply_tiles(sums: Expr, a: Expr, b: Expr, dtype: torch.dtype = torch.bfloat16) -> Expr:
     """Add `a @ b.T` on a warp's tensor core, given each operand's first register. All lanes must come here.
 
-    `a` is 16 × 16 and `b` 8 × 16 in bf16, two to a word, and `sums` is 16 × 8 in fp32. With `r, q = divmod(lane, 4)`,
+    `a` is 16 × 16 and `b` 8 × 16 in `dtype`, two to a word, and `sums` 16 × 8 in fp32. With `r, q = divmod(lane, 4)`,
     word `i` of `a` is pair `q + 4 * (i // 2)` of row `r + 8 * (i % 2)`, word `i` of `b` is pair `q + 4 * i` of row `r`,
     and sum `i` is column `2 * q + i % 2` of row `r + 8 * (i // 2)`.
     """
     registers = (each for operand in (a, b, sums) for each in (operand.buffer.data, *operand.indices))
-    return T.ptx_mma("float32", "m16n8k16", "row", "col", "bf16", "bf16", "fp32", *registers, T.bool(False))
+    name = {torch.bfloat16: "bf16", torch.float16: "fp16"}[dtype]
+    return T.ptx_mma("float32", "m16n8k16", "row", "col", name, name, "fp32", *registers, T.bool(False))
 
 
 def move(target: Expr, source: Expr, count: int) -> None:

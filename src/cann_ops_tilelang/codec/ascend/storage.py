@@ -19,7 +19,7 @@ class Storage(NamedTuple):
     format: Format
     block: tuple[int, int]
     packing: int
-    """The scales in a word: 1 for fp32 and e4m3, else the word's bytes."""
+    """The scales in a word: 1 for fp32, e4m3 and the single bytes of an MX weight, else the word's bytes."""
     column_major: bool
     """Whether the kernel receives the scale tensor transposed."""
     mx: bool = False
@@ -30,7 +30,7 @@ class Storage(NamedTuple):
     @property
     def is_fp32(self) -> bool:
         """Whether the scales are. All others are read and written as bytes."""
-        return self.packing == 1 and not self.is_e4m3
+        return self.packing == 1 and not (self.is_e4m3 or self.mx)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -40,7 +40,7 @@ class Storage(NamedTuple):
     @property
     def is_exact_in_bf16(self) -> bool:
         """Whether codes convert to bf16 in one instruction, and every scale is a bf16 number too."""
-        return self.format == E2M1 and self.packing > 1
+        return self.format == E2M1 and not (self.is_fp32 or self.is_e4m3)
 
 
 def operands(call: Call, pair: Quantized) -> tuple[Tensor, Tensor, Storage]:

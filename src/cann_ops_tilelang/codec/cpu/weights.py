@@ -7,7 +7,6 @@ that are too small by the format's `unit`, which the product makes up for once, 
 import math
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
 import torch
 
@@ -16,9 +15,7 @@ from cann_ops_tilelang.backends.cpu import products as P
 from cann_ops_tilelang.backends.cpu.language import T
 from cann_ops_tilelang.codec.cpu import elements
 from cann_ops_tilelang.codec.formats import E2M1, E4M3_IN_FP32
-
-WHOLE = 1 << 40
-"""The extent of a block that spans its axis."""
+from cann_ops_tilelang.codec.weight_format import WeightFormat
 
 E4M3_UNIT = 256.0
 """An e4m3 code's fields, moved into those of an fp16, give its value over this. Subnormal codes need no more."""
@@ -26,35 +23,13 @@ E4M3_UNIT = 256.0
 _SMALLEST_E8M0 = 0x00400000  # 2^-127, which is subnormal
 
 
-class WeightFormat(NamedTuple):
-    """All that a kernel must know of a weight when it is built."""
+def unit(weight_format: WeightFormat) -> float:
+    """Return the factor that the decoded values lack."""
+    return E4M3_UNIT if weight_format.is_e4m3 else 1.0
 
-    codes: torch.dtype
-    """float8_e4m3fn; uint8 for two e2m1 codes; or the dtype of a plain weight."""
-    scales: torch.dtype | None = None
-    """float32, float8_e4m3fn, or uint8 for E8M0."""
-    block_rows: int = WHOLE
-    block_columns: int = WHOLE
 
-    @property
-    def is_e2m1(self) -> bool:
-        return self.codes == torch.uint8
-
-    @property
-    def is_e4m3(self) -> bool:
-        return self.codes == torch.float8_e4m3fn
-
-    @property
-    def unit(self) -> float:
-        return E4M3_UNIT if self.is_e4m3 else 1.0
-
-    @property
-    def code_storage(self) -> str:
-        return "uint8" if self.is_e2m1 else V.storage(self.codes)
-
-    @property
-    def scale_storage(self) -> str:
-        return "uint8" if self.scales in (torch.uint8, torch.float8_e4m3fn) else "float32"
+def code_storage(weight_format: WeightFormat) -> str:
+    return "uint8" if weight_format.is_e2m1 else V.storage(weight_format.codes)
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,9 @@ from cann_ops_tilelang.backends.cpu import dialect as V
 from cann_ops_tilelang.backends.cpu import products as P
 from cann_ops_tilelang.backends.cpu.language import T
 from cann_ops_tilelang.codec.cpu import weights
-from cann_ops_tilelang.codec.cpu.weights import Matrix, Row, WeightFormat
+from cann_ops_tilelang.codec.cpu.weights import Matrix, Row
 from cann_ops_tilelang.codec.formats import E4M3_IN_FP32
+from cann_ops_tilelang.codec.weight_format import WeightFormat
 from cann_ops_tilelang.linear.cpu.steps import ROWS, Tile, fetch_ahead, step_column
 
 _RAISED_EXPONENT = 110
@@ -36,7 +37,7 @@ class FloatDots(NamedTuple):
 
     def unit(self, weight_format: WeightFormat) -> float:
         """Return the factor that the sums lack, beside their row's."""
-        return 1.0 if self.is_tiny else weight_format.unit
+        return 1.0 if self.is_tiny else weights.unit(weight_format)
 
     def prepare(self, x: V.Buffer, first: V.Expr, width: V.Expr, prepared: V.Buffer, place: V.Expr) -> None:
         """Write a row of `x` in the order of the decoded weights."""

@@ -15,7 +15,7 @@ from cann_ops_tilelang.backends.cpu import isa
 from cann_ops_tilelang.backends.cpu import products as P
 from cann_ops_tilelang.backends.cpu.language import T
 from cann_ops_tilelang.codec.cpu import weights
-from cann_ops_tilelang.codec.cpu.weights import WeightFormat
+from cann_ops_tilelang.codec.weight_format import WeightFormat
 from cann_ops_tilelang.linear.cpu import operands
 from cann_ops_tilelang.linear.cpu.dots import FloatDots
 from cann_ops_tilelang.linear.cpu.integer_dots import IntegerDots
@@ -34,7 +34,7 @@ _TASK_WEIGHTS = 1 << 16
 
 def most_rows(x: Tensor, weight: Weight) -> int:
     """Return up to how many rows of one weight these kernels take. It is zero for a shape that does not suit them."""
-    weight_format, lanes = operands.format_of(weight), isa.current().lanes
+    weight_format, lanes = weight.format, isa.current().lanes
     if not _method(weight_format).suits(weight_format, weight.width, lanes):
         return 0
     if operands.unit_for(x, weight.codes) != "fp32":
@@ -46,7 +46,7 @@ def multiply(
     call: Call, x: Tensor, weight: Weight, bias: Tensor | None, experts: Experts | None, most: int, y: Tensor
 ) -> None:
     """Fill the rows of `y` of the experts that have at most `most`, which `most_rows` gave."""
-    weight_format, lanes = operands.format_of(weight), isa.current().lanes
+    weight_format, lanes = weight.format, isa.current().lanes
     method, rows, count = _method(weight_format), y.numel() // weight.height, len(experts.ends) if experts else 1
     pitch = (-(-weight.width // (method.step_vectors * lanes)) * method.prepared_vectors + 1) * lanes
     prepared = call.empty((min(rows, count * most), pitch), torch.float32)
@@ -127,7 +127,7 @@ def stream_weights(
         task: T.int64,
         prepared: P.flat("prepared", "float32"),
         pitch: T.int64,
-        codes: P.flat("codes", weight_format.code_storage),
+        codes: P.flat("codes", weights.code_storage(weight_format)),
         scales: P.flat("scales", weight_format.scale_storage),
         tensor_scale: P.flat("tensor_scale", "float32"),
         scale_parts: T.int64,

@@ -34,7 +34,15 @@ def backward(call: Call, *, grad_y: Tensor, weight: Weight, experts: Experts, gr
         many_rows.multiply_transposed(grad_y, weight, experts, grad_x)
 
 
-def weight_backward(call: Call, *, grad_y: Tensor, x: Tensor, experts: Experts | None, grad_weight: Tensor) -> None:
+def weight_backward(call: Call, *, grad_y: Tensor, x: Tensor, experts: Experts, grad_weight: Tensor) -> None:
+    _weight_backward(grad_y, x, experts, grad_weight)
+
+
+def one_weight_backward(call: Call, *, grad_y: Tensor, x: Tensor, grad_weight: Tensor) -> None:
+    _weight_backward(grad_y, x, None, grad_weight[None])
+
+
+def _weight_backward(grad_y: Tensor, x: Tensor, experts: Experts | None, grad_weight: Tensor) -> None:
     count, height, width = grad_weight.shape
     if grad_weight.numel():
         across = -(-width // MOST_RIGHT)

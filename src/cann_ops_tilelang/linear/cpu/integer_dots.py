@@ -13,8 +13,9 @@ from cann_ops_tilelang.backends.cpu import dialect as V
 from cann_ops_tilelang.backends.cpu import products as P
 from cann_ops_tilelang.backends.cpu.language import T
 from cann_ops_tilelang.codec.cpu import elements, weights
-from cann_ops_tilelang.codec.cpu.weights import Matrix, WeightFormat
+from cann_ops_tilelang.codec.cpu.weights import Matrix
 from cann_ops_tilelang.codec.formats import E2M1
+from cann_ops_tilelang.codec.weight_format import WeightFormat
 from cann_ops_tilelang.linear.cpu.steps import ROWS, Tile, fetch_ahead, step_column
 
 _STEP = 8  # in vectors: two registers of codes

@@ -12,7 +12,7 @@ from cann_ops_tilelang.backends.cpu import isa
 from cann_ops_tilelang.backends.cpu import products as P
 from cann_ops_tilelang.backends.cpu.language import T
 from cann_ops_tilelang.codec.cpu import weights
-from cann_ops_tilelang.codec.cpu.weights import WeightFormat
+from cann_ops_tilelang.codec.weight_format import WeightFormat
 from cann_ops_tilelang.linear.cpu import operands, packing, tiles
 from cann_ops_tilelang.linear.cpu.operands import Layout
 from cann_ops_tilelang.linear.cpu.packing import Rows
@@ -25,9 +25,7 @@ def multiply(x: Tensor, weight: Weight, bias: Tensor | None, experts: Experts | 
     rows, count = y.numel() // weight.height, len(experts.ends) if experts else 1
     shares = -(-rows // (count * MOST_RIGHT))
     span = cut(weight.height, MOST_LEFT, 3 * isa.current().lanes, min(count, rows // least) * shares)
-    panel_product(
-        operands.unit_for(x, weight.codes), operands.format_of(weight), x.dtype, (x if bias is None else bias).dtype
-    )(
+    panel_product(operands.unit_for(x, weight.codes), weight.format, x.dtype, (x if bias is None else bias).dtype)(
         count * shares * -(-weight.height // span),
         work(rows, weight.height, weight.width),
         x,
@@ -47,7 +45,7 @@ def multiply_transposed(grad_y: Tensor, weight: Weight, experts: Experts | None,
     rows, count = grad_x.numel() // weight.width, len(experts.ends) if experts else 1
     shares = -(-rows // (count * MOST_LEFT))
     span = cut(weight.width, MOST_RIGHT, 64, min(count, rows) * shares)
-    transposed_product(operands.unit_for(grad_y, weight.codes), operands.format_of(weight), grad_y.dtype)(
+    transposed_product(operands.unit_for(grad_y, weight.codes), weight.format, grad_y.dtype)(
         count * shares * -(-weight.width // span),
         work(rows, weight.height, weight.width),
         grad_y,
@@ -98,7 +96,7 @@ def panel_product(
     def panel_product(
         task: T.int64,
         x: P.flat("x", V.storage(dtype)),
-        codes: P.flat("codes", weight_format.code_storage),
+        codes: P.flat("codes", weights.code_storage(weight_format)),
         scales: P.flat("scales", weight_format.scale_storage),
         tensor_scale: P.flat("tensor_scale", "float32"),
         scale_parts: T.int64,
@@ -140,7 +138,7 @@ def panel_product(
                                 square[P.split_place(lane)] = sums[offset + lane, V.div(token, lanes)]
                             P.transpose(turned[0], square[0])
                             for t in T.serial(own_tokens):
-                                values = turned[t] * V.splat(weight_format.unit) * factors[0]
+                                values = turned[t] * V.splat(weights.unit(weight_format)) * factors[0]
                                 place = V.keep((first + token + t) * height + n)
                                 operands.store_with_bias(
                                     y[place], values, bias[own.expert * height + n], has_bias, count
@@ -158,7 +156,7 @@ def transposed_product(unit: isa.Unit, weight_format: WeightFormat, dtype: torch
     def transposed_product(
         task: T.int64,
         grad_y: P.flat("grad_y", V.storage(dtype)),
-        codes: P.flat("codes", weight_format.code_storage),
+        codes: P.flat("codes", weights.code_storage(weight_format)),
         scales: P.flat("scales", weight_format.scale_storage),
         tensor_scale: P.flat("tensor_scale", "float32"),
         scale_parts: T.int64,
@@ -194,7 +192,7 @@ def transposed_product(unit: isa.Unit, weight_format: WeightFormat, dtype: torch
                     sums = tiles.multiply(unit, tokens, columns, height, fill_block, fill_panel, False)
                     for t in T.serial(tokens):
                         for k, count in V.vectors(columns):
-                            values = sums[t, V.div(k, lanes)] * V.splat(weight_format.unit)
+                            values = sums[t, V.div(k, lanes)] * V.splat(weights.unit(weight_format))
                             V.store(grad_x[(first + t) * width + left + k], values, count)
 
     return transposed_product

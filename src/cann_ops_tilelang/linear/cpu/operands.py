@@ -12,21 +12,7 @@ from torch import Tensor
 from cann_ops_tilelang.backends.cpu import dialect as V
 from cann_ops_tilelang.backends.cpu import isa
 from cann_ops_tilelang.backends.cpu.language import T
-from cann_ops_tilelang.codec.cpu.weights import WHOLE, WeightFormat
 from cann_ops_tilelang.linear.weight import Experts, Weight
-
-_BYTES = {torch.int8: torch.uint8, torch.float8_e8m0fnu: torch.uint8}
-_LARGEST_USUAL_BLOCK = 128
-
-
-def format_of(weight: Weight) -> WeightFormat:
-    """Return what chooses a weight's kernels. All blocks that span a tensor or a row share theirs."""
-    if weight.scales is None or weight.block is None:
-        return WeightFormat(weight.codes.dtype)
-    dtypes = [_BYTES.get(each.dtype, each.dtype) for each in (weight.codes, weight.scales)]
-    sizes = zip(weight.block, (weight.height, weight.width), strict=True)
-    rows, columns = (WHOLE if block >= size and block > _LARGEST_USUAL_BLOCK else block for block, size in sizes)
-    return WeightFormat(dtypes[0], dtypes[1], rows, columns)
 
 
 def unit_for(activations: Tensor, other: Tensor) -> isa.Unit:

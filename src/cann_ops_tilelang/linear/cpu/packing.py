@@ -9,7 +9,8 @@ from cann_ops_tilelang.backends.cpu import dialect as V
 from cann_ops_tilelang.backends.cpu import products as P
 from cann_ops_tilelang.backends.cpu.language import T
 from cann_ops_tilelang.codec.cpu import weights
-from cann_ops_tilelang.codec.cpu.weights import Matrix, Row, WeightFormat
+from cann_ops_tilelang.codec.cpu.weights import Matrix, Row
+from cann_ops_tilelang.codec.weight_format import WeightFormat
 from cann_ops_tilelang.linear.cpu.tiles import Slice, panel_rows
 
 _ROWS_AHEAD = 12

@@ -1,0 +1,1 @@
+"""The kernels of the products for NVIDIA GPUs, with their launchers."""
