@@ -4,11 +4,14 @@ import torch
 from torch import Tensor
 
 from cann_ops_tilelang.attention.cpu import lightning_indexer as cpu
-from cann_ops_tilelang.attention.sparse_attention import HEAD_SIZE
-from cann_ops_tilelang.runtime import Call, Launchers, check, operator
+from cann_ops_tilelang.attention.cuda import lightning_indexer as cuda
+from cann_ops_tilelang.attention.operands import WIDEST_HEAD
+from cann_ops_tilelang.runtime import Call, Launchers, Limit, check, operator
 from cann_ops_tilelang.runtime.indices import require_between
 
-_choose = Launchers(cpu=cpu.choose)
+INDEXER_HEAD_SIZE = Limit("head size", cpu=WIDEST_HEAD, ascend=256, cuda=256)
+
+_choose = Launchers(cpu=cpu.choose, cuda=cuda.choose)
 
 
 def lightning_indexer(q: Tensor, weights: Tensor, keys: Tensor, counts: Tensor, k: int) -> Tensor:
@@ -23,7 +26,8 @@ def lightning_indexer(q: Tensor, weights: Tensor, keys: Tensor, counts: Tensor, 
         q: `(batch, tokens, heads, D)`, bf16 or fp32.
         weights: `(batch, tokens, heads)` fp32.
         keys: `(batch, rows, D)` in the dtype of `q`.
-        counts: `(batch, tokens)`, int32 or int64, from 0 to `rows`. A query sees that many of the first keys.
+        counts: `(batch, tokens)`, int32 or int64, from 0 to `rows`. A query sees that many of the first keys. An
+            accelerator takes the nearest count in that range.
     """
     return _lightning_indexer(q, weights, keys, counts, k)
 
@@ -37,7 +41,7 @@ def _lightning_indexer(call: Call, q: Tensor, weights: Tensor, keys: Tensor, cou
     check.tensor("keys", keys, (q.dtype,), (batch, rows, size))
     check.tensor("counts", counts, check.INDICES, (batch, tokens))
     check.count("k", k)
-    HEAD_SIZE.require(call, size)
+    INDEXER_HEAD_SIZE.require(call, size)
     if rows > 2**24:
         call.refuse(f"takes at most 2**24 keys, got {rows}")
     require_between(call, "counts", counts, 0, rows)

@@ -7,14 +7,16 @@ from torch import Tensor
 
 from cann_ops_tilelang.attention.cpu import sparse_attention as cpu
 from cann_ops_tilelang.attention.cpu import sparse_attention_backward as cpu_backward
+from cann_ops_tilelang.attention.cuda import sparse_attention as cuda
+from cann_ops_tilelang.attention.cuda import sparse_attention_backward as cuda_backward
 from cann_ops_tilelang.attention.operands import WIDEST_HEAD, Gradients, Operands
 from cann_ops_tilelang.runtime import Call, Launchers, Limit, check, gradient_of, operator
 from cann_ops_tilelang.runtime.indices import require_values
 
-HEAD_SIZE = Limit("head size", cpu=WIDEST_HEAD, ascend=WIDEST_HEAD, cuda=WIDEST_HEAD)
+HEAD_SIZE = Limit("head size", cpu=WIDEST_HEAD, ascend=512, cuda=512)
 
-_forward = Launchers(cpu=cpu.forward)
-_backward = Launchers(cpu=cpu_backward.backward)
+_forward = Launchers(cpu=cpu.forward, cuda=cuda.forward)
+_backward = Launchers(cpu=cpu_backward.backward, cuda=cuda_backward.backward)
 
 
 def sparse_attention_forward(
@@ -36,13 +38,14 @@ def sparse_attention_forward(
         out[d] = Σ_j exp(s[j] - lse) * kv[indices[j], d]
 
     A query with no slot gives zeros, and without sinks its `lse` is the lowest finite fp32. Rows that a query does not
-    name are not read. Gradients go from `out` to `q`, `kv` and `sinks`.
+    name are not read. Gradients go from `out` to `q`, `kv` and `sinks`. In bf16, an accelerator also rounds the
+    weights and the rotated `q` to bf16, for its matrix unit.
 
     Args:
         q: `(batch, tokens, heads, D)`, bf16 or fp32. `out` is like it, and `lse` is `(batch, tokens, heads)` fp32.
         kv: `(batch, rows, D)` in the same dtype.
         indices: `(batch, tokens, slots)`, int32 or int64. A negative one is an empty slot, and a repeated one counts
-            each time. One of `rows` or more is a `ValueError`.
+            each time. One of `rows` or more is a `ValueError` on the CPU, and an empty slot elsewhere.
         sinks: `(heads,)` fp32.
         scale: By default `1 / sqrt(D)`.
         cos_sin: `(batch, tokens, R)` fp32: R/2 cosines, then R/2 sines. As in DeepSeek-V4, pairs of neighbours in the
@@ -163,8 +166,8 @@ def _checked(
     if norm_eps is not None:
         check.not_negative("norm_eps", norm_eps)
     HEAD_SIZE.require(call, size)
-    if rows >= 2**31:
-        call.refuse(f"takes fewer than 2**31 rows of kv, got {rows}")
+    if (numbered := rows if call.backend == "cpu" else batch * rows) >= 2**31:
+        call.refuse(f"takes fewer than 2**31 rows of kv, got {numbered}")
     require_values(call, partial(_require_rows, rows), indices)
     return Operands(q, kv, indices, sinks, cos_sin, size**-0.5 if scale is None else scale, norm_eps)
 

@@ -96,7 +96,8 @@ def for_simulator(cases: Sequence[Case], simulator: str) -> list[Case]:
 
     def shortened(case: Case) -> Case:
         is_slow = simulator == "cuda" and case.operator.multiplies
-        return with_tokens(case, min(_tokens(case), _SIMULATED_PRODUCT_TOKENS if is_slow else _SIMULATED_TOKENS))
+        usual = _SIMULATED_PRODUCT_TOKENS if is_slow else _SIMULATED_TOKENS
+        return with_tokens(case, min(_tokens(case), case.operator.simulated_tokens or usual))
 
     return [case if _has_weights(case) else shortened(case) for case in cases]
 

@@ -19,6 +19,7 @@ Layout = Literal["dense", "spaced", "transposed"]
 Freedom = Literal["none", "dtype", "rank", "last size"]
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+BF16_OPERANDS = 1e-5
 
 
 @dataclass(frozen=True)
@@ -152,6 +153,10 @@ class Operator:
     """The bound on `compare.diff`, or `None` for equal bytes."""
     multiplies: bool = False
     """Whether an NPU uses the platform's matmul, whose mode may round the operands. Its tolerance is then 1e-6."""
+    rounds_operands: bool = False
+    """Whether a matrix unit takes intermediate values of a bf16 call in bf16. Its tolerance is then `BF16_OPERANDS`."""
+    simulated_tokens: int | None = None
+    """The most tokens of a benchmark in a simulator, where each is so much work that the usual number is too many."""
     decodes: bool = False
     """Whether the outputs are decoded values, in which all NaNs count as the same."""
     fuses_cast: bool = False
@@ -174,6 +179,10 @@ class Operator:
     def family(self) -> str:
         """The package that holds the operator, such as `quant`."""
         return self.function.__module__.split(".")[1]
+
+    def on_matrix_unit(self, is_bf16: bool) -> "Operator":
+        """Return the entry by which a kernel is judged that is not the CPU's."""
+        return dataclasses.replace(self, tolerance=BF16_OPERANDS) if self.rounds_operands and is_bf16 else self
 
     def outputs(self, arguments: Arguments, returned: Any) -> dict[str, Tensor | None]:
         """Name everything that a call produced."""

@@ -80,6 +80,8 @@ def faults(
     """Run an operator on fenced copies of CPU arguments, with dirty outputs, and return all that it got wrong."""
     if operator.multiplies and device.type != "cpu":
         operator = dataclasses.replace(operator, tolerance=_MATMUL_TOLERANCE)
+    if _backend_of(device) != "cpu":
+        operator = operator.on_matrix_unit(any(each.dtype == torch.bfloat16 for _, each in tensors(arguments)))
     fences = Fences()
     placed, outputs = _call(operator, arguments, device, layout, fences)
     actual = {name: compare.on_cpu(output) for name, output in outputs.items() if output is not None}

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from cann_ops_tilelang.codec.formats import E2M1, Format
-from cann_ops_tilelang.evaluation.case import Arguments, Operator
+from cann_ops_tilelang.evaluation.case import BF16_OPERANDS, Arguments, Operator
 from cann_ops_tilelang.quant import mx_arguments, reference
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -17,6 +17,8 @@ _SMALL = 1 << 14
 # `diff` is a mean, in which one wrong element can hide. None may be further off than this share of its own size plus
 # the tensor's typical size.
 _OUTLIER = 2.0**-7
+# A sum of rounded terms errs by a share of those, also where they cancel, and some rows' terms are far above typical.
+_OUTLIER_OF_BF16_OPERANDS = 2.0**-4
 # Of a fused cast's codes, a few and one in `_RARE` may be a step off. Where a block's maximum rounds the other way, its
 # scale may double, which one block in millions does. So one code or scale in `_SMALL` may be further off.
 _FEW_CODES, _RARE = 16, 1 << 12
@@ -75,7 +77,8 @@ def mismatch(
     finite = actual.isfinite() & expected.isfinite()
     x, y = (tensor.where(finite, 0).double() for tensor in (actual, expected))
     typical = float(y.norm()) / math.sqrt(y.numel())
-    outliers = (differs & ~finite) | ((x - y).abs_() > y.abs().add_(typical).mul_(_OUTLIER))
+    share = _OUTLIER_OF_BF16_OPERANDS if tolerance == BF16_OPERANDS else _OUTLIER
+    outliers = (differs & ~finite) | ((x - y).abs_() > y.abs().add_(typical).mul_(share))
     if outliers.any():
         return _located(outliers, "are far off")
     error = diff(x, y)

@@ -45,7 +45,7 @@ def generate(case: Case, directory: Path, seed: int) -> Path:
         "case": case.label,
         "dtype": case.dtype,
         "seed": seed,
-        "tolerance": operator.tolerance,
+        "tolerance": operator.on_matrix_unit(case.dtype == "bf16").tolerance,
         "arguments": map_tensors(lambda name, _: {"tensor": name}, arguments),
         "inputs": {name: _write(folder / f"{name}.input.bin", tensor) for name, tensor in inputs.items()},
         "outputs": {
@@ -97,6 +97,7 @@ def faults(folder: Path) -> list[str]:
     manifest = read_manifest(folder)
     try:
         operator, outputs = OPERATORS[manifest["operator"]], manifest["outputs"]
+        operator = operator.on_matrix_unit(manifest["dtype"] == "bf16")
         for entry in manifest["inputs"].values():
             _read_checked(folder, entry)
         found = [] if outputs else ["the manifest lists no output"]

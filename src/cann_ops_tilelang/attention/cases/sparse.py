@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from cann_ops_tilelang.attention import reference
-from cann_ops_tilelang.attention.lightning_indexer import lightning_indexer
+from cann_ops_tilelang.attention.lightning_indexer import INDEXER_HEAD_SIZE, lightning_indexer
 from cann_ops_tilelang.attention.sparse_attention import HEAD_SIZE, sparse_attention_backward, sparse_attention_forward
 from cann_ops_tilelang.evaluation.case import DTYPES, Arguments, Operator, at_most, everywhere, grid, smoke
 
@@ -86,20 +86,24 @@ _CHECKS = [
     everywhere("spaced", tokens=9, batch=2, size=64, rotated=64),
     everywhere("transposed", tokens=9, batch=2, size=33, dtype="bf16"),
     everywhere(tokens=9, batch=3, heads=16, size=144, rotated=18, has_sinks=False, dtype="bf16"),
+    everywhere(tokens=2, heads=64, size=512, history=700, window=128, chosen=512, dtype="bf16"),
 ]
 _V4: dict[str, Any] = {"heads": 64, "size": 512, "history": 640, "window": 128, "chosen": 512}
 
-_on_the_cpu = partial(Operator, backends=["cpu"], limits=at_most("size", HEAD_SIZE, tokens=3)[:1])
+_operator = partial(Operator, backends=["cpu", "cuda"], simulated_tokens=4)
 _attention = partial(
-    _on_the_cpu,
+    _operator,
     checks=_CHECKS,
     benchmarks=[
         everywhere(tokens=256, heads=12, size=128, history=128, window=128, chosen=16),
         everywhere(tokens=64, **_V4),
         everywhere(tokens=64, **_V4, dtype="bf16"),
     ],
-    warmup=lambda model: grid(tokens=[3], dtype=model.activations),
+    # DeepSeek-V4's heads: all of them, and their shares under tensor parallelism.
+    warmup=lambda model: grid(tokens=[3], heads=[16, 32, 64], size=[512], dtype=model.activations),
+    limits=at_most("size", HEAD_SIZE, tokens=3)[::2],
     tolerance=1e-8,
+    rounds_operands=True,
     dtype="fp32",
 )
 
@@ -123,7 +127,7 @@ OPERATORS = [
         free={"sinks": ["none"], "indices": ["last size"]},
         scratch=_backward_scratch,
     ),
-    _on_the_cpu(
+    _operator(
         lightning_indexer,
         reference.lightning_indexer,
         _indexer,
@@ -140,7 +144,8 @@ OPERATORS = [
             everywhere(tokens=256, heads=12, size=128, rows=256, k=32),
             everywhere(tokens=256, heads=64, size=128, rows=4096, k=512),
         ],
-        warmup=lambda model: grid(tokens=[3], dtype=model.activations),
+        warmup=lambda model: grid(tokens=[3], size=[128], dtype=model.activations),
+        limits=at_most("size", INDEXER_HEAD_SIZE, tokens=3)[::2],
         formula=partial(reference.lightning_indexer, precision=torch.float32),
         results=["indices"],
         scratch=lambda arguments: (1 << 20) + 4 * arguments["keys"].numel(),
