@@ -11,6 +11,7 @@ from torch import Tensor
 from cann_ops_tilelang.evaluation.case import (
     DTYPES,
     Arguments,
+    Bound,
     Model,
     Operator,
     Parameters,
@@ -26,16 +27,23 @@ from cann_ops_tilelang.linear.grouped_linear import (
     grouped_linear_weight_backward,
 )
 from cann_ops_tilelang.linear.quantized_linear import quantized_linear, quantized_linear_backward
+from cann_ops_tilelang.linear.row_tiles import LONGEST_SIDE
 
 SCHEME_BLOCKS = {"fp8-block": (128, 128), "mxfp8": (1, 32), "mxfp4": (1, 32), "nvfp4": (1, 16)}
 
 
 def random_weight(
-    scheme: str, *shape: int, block: tuple[int, int] | None = None, parts: int = 0, fits_bfloat: bool = False
+    scheme: str,
+    *shape: int,
+    block: tuple[int, int] | None = None,
+    parts: int = 0,
+    fits_bfloat: bool = False,
+    e8m0: bool = False,
 ) -> Arguments:
     """Return the `codes` and so on of a weight or a stack, whose scales vary widely.
 
-    With `fits_bfloat` each decoded weight is a bf16, so that a kernel which rounds to those loses nothing.
+    With `fits_bfloat` each decoded weight is a bf16, so that a kernel which rounds to those loses nothing. With
+    `e8m0`, the scales of `fp8-block` are such bytes.
     """
     *stack, height, width = shape
     block = block or SCHEME_BLOCKS[scheme]
@@ -50,7 +58,7 @@ def random_weight(
         codes = draw(256, (*stack, height, width // 2))
     else:
         codes = (torch.randn(shape) * 100).clamp(-448, 448).to(torch.float8_e4m3fn)
-    if scheme == "fp8-block":
+    if scheme == "fp8-block" and not e8m0:
         scales = factors(*blocks)
     else:
         scales = draw(60, 127, blocks).view(torch.float8_e4m3fn) if scheme == "nvfp4" else draw(114, 120, blocks)
@@ -149,7 +157,10 @@ def _warmup(schemes: Any, model: Model, **others: Any) -> Iterator[Parameters]:
     for call in grid(tokens=(1, 3, 128), n=[16], k=model.widths, scheme=schemes, dtype=model.dtypes, **others):
         # The converter takes the largest of these that divides the model's widths.
         side = next((side for side in (128, 64, 32) if call["k"] % side == 0), 128)
-        yield {**call, "block": (side, side)} if call["scheme"] == "fp8-block" else call
+        if call["scheme"] == "fp8-block":
+            yield from ({**call, "block": (side, side), **scales} for scales in ({}, {"e8m0": True}))
+        else:
+            yield call
 
 
 def _of_each_scheme(**parameters: Any) -> Iterator[Variant]:
@@ -165,7 +176,12 @@ _GROUPED_BENCHMARK: Parameters = {"experts": 8, "n": 256, "k": 512}
 _LAYER: Parameters = {"n": 7168, "k": 4096}
 _EXPERTS: Parameters = {"experts": 8, "n": 2048, "k": 4096}
 
-_product = partial(Operator, backends=["cpu", "cuda"], tolerance=1e-8)
+_SIDES = [
+    Bound(backend, f"a row or column count of at most {LONGEST_SIDE}, for all experts together", lambda **_: False)
+    for backend in ("ascend", "cuda")
+]
+
+_product = partial(Operator, limits=_SIDES, tolerance=1e-8)
 
 OPERATORS = [
     _product(

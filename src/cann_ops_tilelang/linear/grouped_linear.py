@@ -4,15 +4,16 @@ import torch
 from torch import Tensor
 
 from cann_ops_tilelang.linear import arguments
+from cann_ops_tilelang.linear.ascend import grouped_linear as ascend
 from cann_ops_tilelang.linear.cpu import grouped_linear as cpu
 from cann_ops_tilelang.linear.cuda import grouped_linear as cuda
 from cann_ops_tilelang.linear.weight import Experts, Weight
 from cann_ops_tilelang.runtime import Call, Launchers, check, gradient_of, operator
 from cann_ops_tilelang.runtime.experts import require_layout
 
-_launch_forward = Launchers(cpu=cpu.forward, cuda=cuda.forward)
-_launch_backward = Launchers(cpu=cpu.backward, cuda=cuda.backward)
-_launch_weight_backward = Launchers(cpu=cpu.weight_backward, cuda=cuda.weight_backward)
+_launch_forward = Launchers(cpu=cpu.forward, ascend=ascend.forward, cuda=cuda.forward)
+_launch_backward = Launchers(cpu=cpu.backward, ascend=ascend.backward, cuda=cuda.backward)
+_launch_weight_backward = Launchers(cpu=cpu.weight_backward, ascend=ascend.weight_backward, cuda=cuda.weight_backward)
 
 
 def grouped_linear(

@@ -3,12 +3,13 @@
 from torch import Tensor
 
 from cann_ops_tilelang.linear import arguments
+from cann_ops_tilelang.linear.ascend import quantized_linear as ascend
 from cann_ops_tilelang.linear.cpu import quantized_linear as cpu
 from cann_ops_tilelang.linear.cuda import quantized_linear as cuda
 from cann_ops_tilelang.runtime import Call, Launchers, check, gradient_of, operator
 
-_launch_forward = Launchers(cpu=cpu.forward, cuda=cuda.forward)
-_launch_backward = Launchers(cpu=cpu.backward, cuda=cuda.backward)
+_launch_forward = Launchers(cpu=cpu.forward, ascend=ascend.forward, cuda=cuda.forward)
+_launch_backward = Launchers(cpu=cpu.backward, ascend=ascend.backward, cuda=cuda.backward)
 
 
 def quantized_linear(

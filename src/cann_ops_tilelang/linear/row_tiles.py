@@ -4,7 +4,8 @@ The rows are cut into even *windows*. An expert's rows are cut into tiles from i
 tiles that begin in it, and those of its own rows that no expert has. One weight is a stack of one, which has every row.
 """
 
-from contextlib import nullcontext
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -44,6 +45,12 @@ class RowTile:
     is_gap: Expr
 
 
+def require_sides(call: Call, rows: int, stack_shape: Sequence[int]) -> None:
+    """Refuse activations or a stack `(..., N, K)` with more rows or columns than a kernel can number."""
+    *stack, width = stack_shape
+    call.require_at_most("row or column count", max(rows, math.prod(stack), width), LONGEST_SIDE)
+
+
 def are_few(experts: Experts | None, rows: int, most: int) -> bool:
     """Tell whether the average weight has at most so many rows."""
     return rows <= most * (len(experts.ends) if experts else 1)
@@ -69,38 +76,34 @@ def _aligned(layout: Layout, row: Expr) -> Expr:
 
 
 @T.macro
-def next_tile(layout: Layout, cursor: T.Ref, limit: Expr, tile_rows: int, scope: Any = nullcontext) -> RowTile:
+def next_tile(layout: Layout, cursor: T.Ref, limit: Expr, tile_rows: int) -> RowTile:
     """Return the tile of the expert or the gap at `cursor`, in a window that ends at `limit`, and move past it.
 
     The search keeps the nearest ends on both sides of the row. So whatever they hold, the spans do not overlap, and
-    stay within the rows. The assignments stand in a `scope()`.
+    stay within the rows.
     """
-    low, high, middle, found = T.alloc_var("int32"), T.alloc_var("int32"), T.alloc_var("int32"), T.alloc_var("int32")
-    top, end, rows = T.alloc_var("int32"), T.alloc_var("int32"), T.alloc_var("int32")
-    with scope():
-        low = 0
-        high = layout.experts
-        top = 0
-        end = layout.rows
-        while low < high:
-            middle = (low + high) >> 1
-            found = layout.ends[middle]
-            if found > cursor:
-                end = T.min(end, found)
-                high = middle
-            else:
-                top = T.max(top, found)
-                low = middle + 1
-        top = T.if_then_else(low < T.max(layout.experts, 1), T.min(_aligned(layout, top), end), end)
-        if cursor < top:
-            low = -1
-            end = T.min(top, limit)
-            top = cursor
+    expert, high = T.alloc_var("int32", 0), T.alloc_var("int32", layout.experts)
+    top, end = T.alloc_var("int32", 0), T.alloc_var("int32", layout.rows)
+    while expert < high:
+        middle = T.alloc_var("int32", (expert + high) >> 1)
+        found = T.alloc_var("int32", layout.ends[middle])
+        if found > cursor:
+            end = T.min(end, found)
+            high = middle
         else:
-            top += T.truncdiv(cursor - top + (tile_rows - 1), tile_rows) * tile_rows
-        rows = T.if_then_else(top < limit, end - top, 0)
-        cursor = end
-    return RowTile(T.max(low, 0), top, T.max(T.min(rows, tile_rows), 0), low < 0)
+            top = T.max(top, found)
+            expert = middle + 1
+    top = T.if_then_else(expert < T.max(layout.experts, 1), T.min(_aligned(layout, top), end), end)
+    gap = T.alloc_var("int32", T.Select(cursor < top, 1, 0))
+    if cursor < top:
+        expert = 0
+        end = T.min(top, limit)
+        top = cursor
+    else:
+        top += T.truncdiv(cursor - top + (tile_rows - 1), tile_rows) * tile_rows
+    rows = T.alloc_var("int32", T.Select(top < limit, T.max(T.min(end - top, tile_rows), 0), 0))
+    cursor = end
+    return RowTile(expert, top, rows, gap != 0)
 
 
 def span_of(layout: Layout, expert: Expr) -> tuple[Expr, Expr]:

@@ -35,6 +35,11 @@ class Weight(NamedTuple):
         return WeightFormat(dtypes[0], dtypes[1], rows, columns)
 
     @property
+    def shape(self) -> tuple[int, ...]:
+        """That of the decoded values."""
+        return *self.codes.shape[:-1], self.width
+
+    @property
     def parts(self) -> tuple[int, int]:
         """How many tensor scales each weight has, and how many rows share one."""
         if self.tensor_scale is None:

@@ -17,6 +17,7 @@ def forward(call: Call, *, x: Tensor, weight: Weight, bias: Tensor | None, exper
     rows, bias_dtype = y.numel() // weight.height, (x if bias is None else bias).dtype
     if rows == 0:
         return
+    row_tiles.require_sides(call, rows, weight.shape)
     reading = operands.reading_for(x.dtype, weight.format, weight.width, weight.width)
     if row_tiles.are_few(experts, rows, _FEW_ROWS):
         kernel, side = few_rows.stream_weights(weight.format, reading, bias_dtype), few_rows.SIDE
@@ -28,6 +29,7 @@ def forward(call: Call, *, x: Tensor, weight: Weight, bias: Tensor | None, exper
 
 def backward(call: Call, *, grad_y: Tensor, weight: Weight, experts: Experts | None, grad_x: Tensor) -> None:
     if rows := grad_x.numel() // weight.width:
+        row_tiles.require_sides(call, rows, weight.shape)
         reading = operands.reading_for(grad_y.dtype, weight.format, weight.width, weight.height)
         many_rows.tile_product(weight.format, reading, torch.float32, True)(
             grad_y.reshape(-1),
@@ -42,6 +44,7 @@ def weight_backward(call: Call, *, grad_y: Tensor, x: Tensor, experts: Experts, 
     if len(x) == 0 or grad_weight.numel() == 0:
         grad_weight.zero_()
         return
+    row_tiles.require_sides(call, len(x), grad_weight.shape)
     many_rows.outer_products(operands.reading_for(x.dtype, WeightFormat(x.dtype), width, height), grad_weight.dtype)(
         grad_y.reshape(-1),
         x.reshape(-1),

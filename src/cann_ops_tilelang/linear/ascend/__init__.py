@@ -1,0 +1,1 @@
+"""The kernels of the products for Ascend 950, with their launchers."""
