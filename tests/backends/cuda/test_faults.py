@@ -1,33 +1,13 @@
 """Each fault of the simulator, injected into the generated source of a kernel that is right."""
 
-import dataclasses
-import re
-
 import pytest
 import torch
 
 from cann_ops_tilelang.backends.cuda import SimulatorFault
-from cann_ops_tilelang.backends.cuda.simulator.program import Program
 
 BARRIER = r"__syncthreads\(\);"
 STAGING = r"\*\(float4\*\)\(staged .* = \*.*"
 COPY = "tl::cp_async_gs<16>(staged + 4 * threadIdx.x, x + 4 * threadIdx.x); tl::cp_async_commit();"
-
-
-@pytest.fixture
-def run(sample):
-    """Return a function that runs `reverse_packs` on so many rows, after replacing a pattern in its source."""
-    lowered = sample("reverse_packs").lowered
-
-    def run(pattern, replacement, rows=1):
-        source, count = re.subn(pattern, replacement, lowered.source)
-        assert count == 1, lowered.source
-        x, y = torch.arange(rows * 256.0).view(rows, 256), torch.zeros(rows, 256)
-        Program(dataclasses.replace(lowered, source=source)).run([x, y, torch.zeros(rows, 2)])
-        return y
-
-    return run
-
 
 FAULTS = {
     "past a tensor": (r"\(x \+ ", "(x + 4 + ", "bounds", "x", r"thread 63 reads x\[256\] .* outside its 256 elements"),
@@ -39,8 +19,16 @@ FAULTS = {
     "a warp's barrier": (BARRIER, "__syncwarp();", "race", "staged", "no barrier between"),
     "some pass a barrier by": (BARRIER, r"if (threadIdx.x < 60) \g<0> else return;", "deadlock", None, "60 of 64"),
     "two barriers": (BARRIER, r"if (threadIdx.x < 9) {\n\g<0>\n} else {\n\g<0>\n}", "deadlock", None, "others at that"),
-    "a lane has left": (BARRIER, r"\g<0> if (threadIdx.x == 3) return;", "deadlock", None, "lanes 0x8 of warp 0"),
+    "a lane has left": (
+        BARRIER,
+        r"\g<0> if (threadIdx.x == 3) return;",
+        "undefined",
+        None,
+        "lane 3, which is not running",
+    ),
+    "a lane is elsewhere": (BARRIER, r"if (threadIdx.x % 32) __syncwarp(); \g<0>", "deadlock", None, "reach"),
     "a lane outside the mask": (r"\(uint\)4294967295", "0xffff", "undefined", None, "under the mask 0xffff"),
+    "a source outside the mask": (r"\(uint\)4294967295", "1u << threadIdx.x % 32", "undefined", None, "lies outside"),
     "division by zero": (BARRIER, r"\g<0> pack[0] = blockDim.x / blockIdx.x;", "undefined", None, "division by zero"),
     "an assertion": (
         BARRIER,
@@ -102,10 +90,8 @@ def test_an_asynchronous_copy_may_be_read_once_its_group_is_waited_for(run):
         run(BARRIER, rf"\g<0> {COPY}")
 
 
-def test_every_second_block_runs_its_threads_backwards(run):
-    y = run(
-        r"(?s)float pack\[4\];.*\n}", "static int turn; y[blockIdx.x * 256 + threadIdx.x] = turn++ % 64;\n}", rows=2
-    )
+def test_every_second_block_runs_its_threads_backwards(run_body):
+    y = run_body("static int turn; y[blockIdx.x * 256 + threadIdx.x] = turn++ % 64;", rows=2)
     assert y[:, :64].tolist() == [list(range(64)), list(range(63, -1, -1))]
 
 
@@ -142,3 +128,44 @@ def test_votes(run):
         [1] * 32 + [0] * 32,
         [37] * 64,
     ]
+
+
+def test_lanes_that_have_ended_are_not_waited_for(run_body):
+    y = run_body(
+        """if (threadIdx.x % 32 >= 4) return;
+        y[blockIdx.x * 256 + threadIdx.x] = __shfl_xor_sync(~0u, threadIdx.x, 1) + 100 * __ballot_sync(~0u, true);
+        y[blockIdx.x * 256 + threadIdx.x + 4] = __shfl_down_sync(~0u, 1.f, 3);""",
+        rows=2,
+    )
+    assert y[:, :5].tolist() == [[1501, 1500, 1503, 1502, 1]] * 2
+    assert y[:, 5:8].isnan().all()
+    with pytest.raises(SimulatorFault, match="ldmatrix needs all of warp 0, but only the lanes 0xffff "):
+        run_body("int own; if (threadIdx.x < 16) tl::ptx_ldmatrix_x1(staged, &own);")
+
+
+def test_the_active_lanes_are_those_at_the_same_line(run_body):
+    y = run_body(
+        """__syncthreads();
+        if (threadIdx.x < 3) {
+          y[blockIdx.x * 256 + threadIdx.x] = __activemask();
+        } else if (threadIdx.x < 5) {
+          y[blockIdx.x * 256 + threadIdx.x] = __activemask();
+        }
+        __syncthreads();""",
+        rows=2,
+    )
+    assert y[:, :6].tolist() == [[7, 7, 7, 24, 24, 0]] * 2
+
+
+def test_an_atomic_on_shared_memory_needs_a_first_value(run_body):
+    count = "AtomicAdd((&(((int*)staged)[0])), 1); __syncthreads(); y[threadIdx.x] = ((int*)staged)[0];"
+    assert run_body(f"((int*)staged)[0] = -1; __syncthreads(); {count}")[0, 0] == 63
+    with pytest.raises(SimulatorFault, match=r"updates staged\[0\], which was never written"):
+        run_body(count)
+
+
+def test_an_access_of_32_bytes_is_checked_to_its_end(run_body):
+    move = "if (!threadIdx.x) tl::store_global_256(&(y[8]), tl::load_global_256(&(*(ulonglong4*)(x + {}))));"
+    assert run_body(move.format(248))[0, 7:17].tolist() == [0, *range(248, 256), 0]
+    with pytest.raises(SimulatorFault, match=r"reads x\[256\] .* outside its"):
+        run_body(move.format(252))

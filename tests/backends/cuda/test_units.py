@@ -72,6 +72,18 @@ def test_products_of_other_types(dtype, sums, architecture):
 
 
 @pytest.mark.level(2)
+def test_a_product_of_4_bit_integers():
+    a, b = (torch.randint(-8, 8, (rows, 256), dtype=torch.int8) for rows in (100, 64))
+    packed = (each[:, ::2] & 15 | each[:, 1::2] << 4 for each in (a, b))
+    result = kernel("product", AMPERE, dtype="int4", sums="int32", transposed=True)(*packed)
+    assert torch.equal(result, a.int() @ b.int().T)
+    with pytest.raises(SimulatorFault, match=r"is T\.clear missing"):
+        kernel("product", AMPERE, dtype="int4", sums="int32", transposed=True, clears=False)(
+            a[:, :128].contiguous(), b[:, :128].contiguous()
+        )
+
+
+@pytest.mark.level(2)
 def test_a_product_takes_its_left_operand_from_registers():
     a, b = integers(64, 64, dtype=torch.bfloat16), integers(64, 64, 1, dtype=torch.bfloat16)[..., 0]
     assert "wgmma_rs" in lowered("chained_products", HOPPER)[1].only_kernel().source
@@ -115,6 +127,12 @@ FAULTS = {
         (r"(tma_load\(a_desc.*a_tile\)\[)", r"\g<1>8 + "),
         "alignment",
         "multiple of 128 bytes",
+    ),
+    "an operand runs into the next buffer": (
+        HOPPER,
+        (r"(increase_descriptor_offset<int>\(desc_a, )", r"\g<1>16384 + "),
+        "bounds",
+        r"reads a_tile\[\d+\] .* outside its 8192 elements",
     ),
     "one group too few": (
         AMPERE,
@@ -165,3 +183,26 @@ def test_a_fault_of_a_scan_or_an_atomic_is_caught(edit, kind, buffer):
     with pytest.raises(SimulatorFault) as caught:
         kernel("running_sums", edit=edit, out_idx=[])(torch.zeros(3, 128).half(), torch.zeros(128))
     assert (caught.value.kind, caught.value.buffer) == (kind, buffer)
+
+
+@pytest.mark.level(1)
+def test_tma_adds_the_tiles_of_several_blocks():
+    x, y = integers(3, 16, 32, dtype=torch.float32), torch.ones(16, 32)
+    kernel("added_tiles", out_idx=[])(x, y[:13])
+    assert torch.equal(y, torch.cat([1 + x.sum(0)[:13], torch.ones(3, 32)]))
+    for edit, kind in (((r"tma_store_add", "tma_store"), "conflict"), ((r"__syncthreads\(\);", ""), "race")):
+        with pytest.raises(SimulatorFault) as caught:
+            kernel("added_tiles", edit=edit, out_idx=[])(x, y[:13])
+        assert caught.value.kind == kind
+
+
+def test_each_buffer_in_shared_memory_has_its_own_bounds_and_may_grow_with_a_size():
+    x, shifted_rows = torch.rand(3, 32), kernel("shifted_rows")
+    with ops.simulate("cuda") as record:
+        assert torch.equal(shifted_rows(x, 0), x[0] + x[2] + x[0])
+    assert record.launches[0].counts["shared_bytes"] == 5 * 32 * 4
+    for shift, index in ((1, 32), (-1, -1)):
+        with pytest.raises(SimulatorFault, match=rf"reads (first|last)\[{index}\] .* outside its 32 elements"):
+            shifted_rows(x, shift)
+    with pytest.raises(NotImplementedError, match="needs 256256 bytes of shared memory"):
+        shifted_rows(torch.rand(2000, 32), 0)

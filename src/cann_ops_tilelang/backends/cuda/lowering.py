@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from cann_ops_tilelang.backends import cache, locks, sources, toolchain
+from cann_ops_tilelang.backends.cuda import shared_sizes
 from cann_ops_tilelang.backends.definition import tilelang_version
 from cann_ops_tilelang.backends.simulator import signature
 
@@ -36,17 +37,21 @@ class Lowered(signature.Generated):
 
     grid: list[signature.Expression]
     threads: list[signature.Expression]
-    shared_bytes: int
+    shared_bytes: signature.Expression
     """The dynamic shared memory."""
+    shared_buffers: dict[str, int]
+    """The bytes of each buffer in it whose size is a constant."""
     written: list[int]
     """The positions of the tensors that it may write, among `parameters`."""
 
-    def require_shared_memory(self, limit: int) -> None:
-        """Raise `NotImplementedError` if a block needs more than `limit` bytes."""
-        if self.shared_bytes > limit:
+    def require_shared_memory(self, limit: int, values: Mapping[str, Any] | None = None) -> int:
+        """Return the bytes that a block needs, given the symbols' values, or raise if that is more than `limit`."""
+        needed = signature.evaluate(self.shared_bytes, values or {})
+        if needed > limit:
             raise NotImplementedError(
-                f"{self.name} needs {self.shared_bytes} bytes of shared memory, but a block can have {limit}"
+                f"{self.name} needs {needed} bytes of shared memory, but a block can have {limit}"
             )
+        return needed
 
 
 def fetch(name: str, key: Mapping[str, object], trace: Callable[[], Any], pass_configs: Mapping[str, Any]) -> Lowered:
@@ -70,7 +75,12 @@ def lower(prim_func: Any, pass_configs: Mapping[str, Any], architecture: str = S
 
 def lower_function(prim_func: Any, pass_configs: Mapping[str, Any], architecture: str) -> signature.Lowering[Lowered]:
     """Lower a function of any number of kernels."""
-    return signature.lower(prim_func, target(architecture), pass_configs, _complete)
+    device, recorder = target(architecture), shared_sizes.Recorder()
+
+    def complete(generated: signature.Generated, attributes: Any) -> Lowered:
+        return _complete(generated, attributes, recorder.sizes[generated.entry])
+
+    return signature.lower(prim_func, device, pass_configs, complete, recorder.instrument())
 
 
 def target(architecture: str = SIMULATED_ARCHITECTURE) -> Any:
@@ -81,7 +91,7 @@ def target(architecture: str = SIMULATED_ARCHITECTURE) -> Any:
     return tilelang.tvm.target.Target({"kind": "cuda", "arch": architecture})
 
 
-def _complete(generated: signature.Generated, attributes: Any) -> Lowered:
+def _complete(generated: signature.Generated, attributes: Any, shared_buffers: dict[str, int]) -> Lowered:
     extents = attributes["thread_extent"]
     grid, threads = (
         [signature.describe(extents.get(f"{index}.{axis}", 1)) for axis in "xyz"] for index in ("blockIdx", "threadIdx")
@@ -89,5 +99,12 @@ def _complete(generated: signature.Generated, attributes: Any) -> Lowered:
     used = [parameter.name for parameter in generated.entry_parameters]
     changed = set(used) - {used[int(index)] for index in attributes.get("tl.readonly_param_indices", ())}
     written = [index for index, each in enumerate(generated.parameters) if each.shape and each.name in changed]
-    shared_bytes = int(attributes.get("dyn_shared_memory_buf", 0))
-    return Lowered(**vars(generated), grid=grid, threads=threads, shared_bytes=shared_bytes, written=written)
+    shared_bytes = signature.describe(attributes.get("dyn_shared_memory_buf", 0))
+    return Lowered(
+        **vars(generated),
+        grid=grid,
+        threads=threads,
+        shared_bytes=shared_bytes,
+        shared_buffers=shared_buffers,
+        written=written,
+    )

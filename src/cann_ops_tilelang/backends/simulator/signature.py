@@ -41,7 +41,7 @@ _FUNCTIONS: dict[str, Any] = {
     "tirx.bitwise_xor": operator.xor,
 }
 _LINE_DIRECTIVE = re.compile(r'\s*#line (\d+) "(.*)"')
-_PACKED = "float4_e2m1fn", "int4", "uint4"  # TileLang counts their elements, PyTorch their bytes
+PACKED = "float4_e2m1fn", "int4", "uint4"  # TileLang counts their elements, PyTorch their bytes
 _TORCH_DTYPES = {
     "handle": (torch.int64,),
     "bool": (torch.bool, torch.int8, torch.uint8),
@@ -228,7 +228,7 @@ def bind(parameters: Sequence[Parameter], arguments: Sequence[Any]) -> dict[str,
 def allocate(parameter: Parameter, values: Mapping[str, Any]) -> torch.Tensor:
     """Return a contiguous tensor for an output. Its bytes are 0xff, so that unwritten floats are NaN."""
     shape = [evaluate(size, values) for size in parameter.shape or ()]
-    if parameter.dtype in _PACKED:
+    if parameter.dtype in PACKED:
         shape[-1] = (shape[-1] + 1) // 2
     tensor = torch.empty(shape, dtype=parameter.torch_dtypes[0], device="cpu")
     tensor.view(-1).view(torch.uint8).fill_(0xFF)
@@ -262,7 +262,7 @@ def _tensor_sizes(parameter: Parameter, tensor: Any) -> list[tuple[str, Expressi
         raise ValueError(f"{name} must be contiguous, got strides {tensor.stride()}")
 
     shape, strides = list(tensor.shape), list(tensor.stride())
-    if parameter.dtype in _PACKED:
+    if parameter.dtype in PACKED:
         shape[-1] *= 2
         strides[:-1] = [2 * stride for stride in strides[:-1]]
     sizes = [(f"{name}.shape[{axis}]", size, shape[axis]) for axis, size in enumerate(declared)]

@@ -61,3 +61,36 @@ def running_sums():
                 T.print(row * 10, msg="row")
 
     return running_sums
+
+
+def added_tiles():
+    """Each block adds its tile to the result, by a TMA store. The result has fewer rows than a tile."""
+
+    @T.prim_func
+    def added_tiles(x: T.Tensor((3, 16, 32), "float32"), y: T.Tensor((13, 32), "float32")):
+        with T.Kernel(3, threads=64) as block:
+            tile = T.alloc_shared((16, 32), "float32")
+            for i, j in T.Parallel(16, 32):
+                tile[i, j] = x[block, i, j]
+            T.atomic_add(y[0, 0], tile, use_tma=True)
+
+    return added_tiles
+
+
+def shifted_rows():
+    """Two buffers whose size is a constant, and one that grows with `n`. Each thread reads `shift` elements on."""
+    n = T.dynamic("n")
+
+    @T.prim_func
+    def shifted_rows(x: T.Tensor((n, 32), "float32"), shift: T.int32, y: T.Tensor((32,), "float32")):
+        with T.Kernel(1, threads=32):
+            i = T.get_thread_binding()
+            first, last = T.alloc_shared((32,), "float32"), T.alloc_shared((32,), "float32")
+            rows = T.alloc_shared((n, 32), "float32")
+            for row in T.serial(n):
+                rows[row, i] = x[row, i]
+            first[i] = rows[0, i]
+            last[i] = rows[n - 1, i]
+            y[i] = first[i + shift] + last[i + shift] + rows[0, i]
+
+    return shifted_rows

@@ -1,20 +1,22 @@
-"""Adds the simulator's hooks to generated CUDA. Every line keeps its number, and no computation changes."""
+"""Adds the simulator's hooks to generated CUDA. Every line keeps its number, and computes what it would on a GPU."""
 
 import re
+from collections.abc import Mapping
 
 from cann_ops_tilelang.backends.simulator.rewriting import STRING, with_line, wrap_accesses
 
 # Each header beyond cuda.h, and what shows that a source needs it. Parsing all would slow every build.
 _HEADERS = {
-    "accesses.h": r"Atomic|__ldg|tl::(load_|store_|prefetch|Any|All\b)",
+    "accesses.h": r"DP4A|__ldg|tl::(load_|store_|prefetch|Any|All\b)",
+    "atomics.h": r"Atomic",
     "copies.h": r"cp_async",
     "halves.h": r"\b(__)?h(?!alf)\w+\(|numeric_limits|2_nan",
-    "intrinsics.h": r"__(\w+f|f\w+_rn|popc|ffs|clz)(ll)?\(|\brsqrt\(|tl::(fast_|Round|abs2|clamp_|pow_)",
+    "intrinsics.h": r"__(\w+f|\w+_r[dnuz]|popc|ffs|fns|clz)(ll)?[(<]|\brsqrt\(|tl::(fast_|Round|abs2|clamp_|pow_)",
     "mbarriers.h": r"\bBarrier\b|tl::fence_",
-    "places.h": r"tl::(get_|tl_shuffle|warpgroup_reg|raster)|\bcuda[A-Z]",
+    "places.h": r"tl::(get_|tl_shuffle|warpgroup_reg|raster)|\bcuda[A-Z]|this_grid",
     "printing.h": r"print",
     "reductions.h": r"tl::(AllReduce|warp_reduce|Cum)",
-    "small_types.h": r"fp4|fp8_e8|int4_packed|__tl_cvt_(fp8x?2?_to_(half|bfloat)|half|bfloat16_|e\dm\d)",
+    "small_types.h": r"fp4|fp8_e8|int4(_packed|x2)|__tl_cvt_(fp8x?2?_to_(half|bfloat)|half|bfloat16_|e\dm\d)",
     "tensor_cores.h": r"tl::(mma_|ptx_)",
     "tma.h": r"CUtensorMap|tl::tma_",
     "votes.h": r"__(ballot|any|all|match_\w+|reduce_\w+)_sync|__syncthreads_",
@@ -37,13 +39,19 @@ _VECTOR = r"""
     # *(float4*)(name + and *(float4*)(((float*)name) +
 """
 _ACCESS = re.compile(f"{STRING} | {_VECTOR} | {_ELEMENT}", re.VERBOSE)
-_ADDRESS = re.compile(rf"{STRING} | (?<=\()(?=&\((?:{_ELEMENT}))", re.VERBOSE)
+_ADDRESS = re.compile(rf"{STRING} | (?<=\()(?=&\((?:{_VECTOR} | {_ELEMENT}))", re.VERBOSE)
+# A cast to an integer, of anything that may be a float.
+_TO_INTEGER = re.compile(
+    rf"{STRING}|(?<!\w)\((u?(?:int(?:64_t)?|short|char)|signed char)\)(?![-\d]|(?:\(\(int\))?(?:thread|block)Idx)"
+)
 
 
 class _Kernel:
     """Knows the names that one kernel has declared so far."""
 
-    def __init__(self, signature: str) -> None:
+    def __init__(self, signature: str, shared_buffers: Mapping[str, int]) -> None:
+        self._shared_buffers = shared_buffers
+        self._bytes: dict[str, int] = {}
         self._pointers = {name: element for element, name in _POINTER.findall(signature)}
         self._arrays: set[str] = set()
 
@@ -58,35 +66,46 @@ class _Kernel:
             return f"{element}* {name} = ({element}*)cuda_sim::{'dynamic_shared()' if is_dynamic else static};"
         if pointer := _POINTER.match(statement.removeprefix("const ").removeprefix("signed ")):
             self._pointers[pointer[2]] = pointer[1]
+            if "buf_dyn_shmem" in statement:
+                # The generator numbers a name that is taken.
+                names = pointer[2], re.sub(r"_\d+$", "", pointer[2])
+                self._bytes[pointer[2]] = max(self._shared_buffers.get(name, 0) for name in names)
         checked = _ADDRESS.sub(self._name_address, wrap_accesses(statement, _ACCESS, self._hook))
+        checked = _TO_INTEGER.sub(
+            lambda cast: f"{cast[0]}(cuda_sim::Integer<{cast[1]}>)" if cast[1] else cast[0], checked
+        )
         return with_line(checked, "cuda_sim::source_line", number)
 
     def _hook(self, access: re.Match[str], action: str) -> str | None:
-        name = access["name"] or access["cast"] or access["vector"]
-        if name in self._arrays:
+        if (name := _name_in(access)) in self._arrays:
             return f'cuda_sim::own(cuda_sim::Access::k{action.title()}, "{name}", {name}, '
-        buffer = self._buffer(name, access["type"] or access["vector_type"])
+        buffer = self._buffer(access)
         return buffer and f"cuda_sim::{action}({buffer}, "
 
     def _name_address(self, address: re.Match[str]) -> str:
-        buffer = self._buffer(address["name"] or address["cast"], address["type"])
+        buffer = self._buffer(address)
         return f"cuda_sim::Buffer{buffer} << " if buffer else address[0]
 
-    def _buffer(self, name: str | None, element: str | None) -> str | None:
+    def _buffer(self, access: re.Match[str]) -> str | None:
+        name, element = _name_in(access), access["type"] or access["vector_type"]
         if name not in self._pointers:
             return None
         size = f"sizeof({element})" if element else "1" if self._pointers[name] == "void" else f"sizeof *{name}"
-        return f'{{"{name}", {name}, {size}}}'
+        return f'{{"{name}", {name}, {size}, {self._bytes.get(name, 0)}}}'
 
 
-def instrument(source: str) -> str:
+def _name_in(access: re.Match[str]) -> str:
+    return access["name"] or access["cast"] or access["vector"]
+
+
+def instrument(source: str, shared_buffers: Mapping[str, int]) -> str:
     """Return `source` as C++ that reports its lines and its accesses."""
     lines = []
     kernel = None
     for number, line in enumerate(source.splitlines(), 1):
         statement = line.strip()
         if _KERNEL.match(line):
-            kernel = _Kernel(line)
+            kernel = _Kernel(line, shared_buffers)
         elif line == "}":
             kernel = None
         elif _REPLACED_LINES.match(statement):

@@ -25,8 +25,9 @@ class Program(driver.Program[Lowered]):
     counted = "global_read_bytes", "global_written_bytes", "global_accesses", "matrix_instructions"
 
     def __init__(self, lowered: Lowered) -> None:
-        lowered.require_shared_memory(SHARED_BYTES)
-        super().__init__(lowered, instrument(lowered.source))
+        if isinstance(lowered.shared_bytes, int):
+            lowered.require_shared_memory(SHARED_BYTES)
+        super().__init__(lowered, instrument(lowered.source, lowered.shared_buffers))
 
     def geometry(self, values: Mapping[str, Any]) -> driver.Geometry:
         lowered = self.lowered
@@ -36,6 +37,7 @@ class Program(driver.Program[Lowered]):
         fits = all(0 < size <= most for size, most in zip(grid, _LARGEST_GRID, strict=True))
         if not (fits and 0 < math.prod(threads) <= _MOST_THREADS):
             raise ValueError(f"{lowered.name} cannot run as a grid of {grid} blocks of {threads} threads")
-        counts = {"blocks": math.prod(grid), "threads": math.prod(threads), "shared_bytes": lowered.shared_bytes}
-        buffers = [driver.Region("shared", 0, lowered.shared_bytes)] if lowered.shared_bytes else []
-        return driver.Geometry(grid, threads, lowered.shared_bytes, buffers, counts)
+        shared_bytes = lowered.require_shared_memory(SHARED_BYTES, values)
+        counts = {"blocks": math.prod(grid), "threads": math.prod(threads), "shared_bytes": shared_bytes}
+        buffers = [driver.Region("shared", 0, shared_bytes)] if shared_bytes else []
+        return driver.Geometry(grid, threads, shared_bytes, buffers, counts)

@@ -25,8 +25,14 @@ extern Outcome* outcome;
 void reset_barriers();
 void reset_copies();
 void reset_mbarriers();
+void reset_threads();
 void reset_tma();
 void reset_warpgroups();
+
+// grid.cc
+extern int64_t block_number;
+void run_grid(const simulator::Request& request);
+void release_grid();
 
 // threads.cc
 extern int thread_count;
@@ -35,9 +41,15 @@ void run_threads(simulator::TaskGroup& group, bool backwards, const std::functio
 // Lets other threads run until `ready()`. Returns false if none can make it true.
 [[nodiscard]] bool wait_until(const std::function<bool()>& ready);
 
-// The lanes in `mask` meet at an instruction, each with its `part` in it. The last to come gets the parts by lane, and
-// does the work of all before any goes on. The others get null.
+// The same among the tasks of another group: the blocks.
+[[nodiscard]] bool wait_in(simulator::TaskGroup& group, const std::function<bool()>& ready);
+
+// The lanes in `mask` that have not ended meet at an instruction, each with its `part` in it. One gets the parts by
+// lane, and does the work of all before any goes on. The others get null.
 void* const* meet_in_warp(const char* instruction, uint mask, void* part);
+
+// Those that were at the running thread's last meeting.
+uint lanes_met();
 
 // The same for four whole warps.
 void* const* meet_in_warpgroup(const char* instruction, void* part);

@@ -48,6 +48,10 @@ void reset_mbarriers() {
   mbarriers.reserve(kMostMbarriers);  // a thread that waits holds a reference
 }
 
+std::function<void()> set_mbarriers_aside() {
+  return [kept = mbarriers] { mbarriers.assign(kept.begin(), kept.end()); };
+}
+
 int actor_of(const void* mbarrier) { return kLoads + number_of(mbarrier_at(mbarrier)); }
 
 void mbarrier_init(const void* address, uint count) {

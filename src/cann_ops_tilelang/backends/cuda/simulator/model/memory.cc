@@ -9,6 +9,7 @@
 #include <cstdlib>
 #include <cstring>
 
+#include "atomics.h"
 #include "ordering.h"
 
 namespace cuda_sim {
@@ -18,11 +19,13 @@ namespace {
 constexpr uint8_t kPoison = 0xff;  // NaN in every float format that has one
 constexpr size_t kSharedBytes = 227 << 10;
 
-// Who made an access, and when. Time 0 is never.
+// Who made an access, and when.
 struct Mark {
   uint32_t time;
   uint32_t earlier;  // its place in `earlier_marks`, counted from 1
-  uint32_t actor : 11, has_other_blocks : 1, is_atomic : 1, line : 19;
+  uint32_t actor : 11;
+  uint32_t has_lost_blocks : 1;  // another block made an earlier access that no release follows, and that is not kept
+  uint32_t is_atomic : 1, line : 19;
 };
 
 struct Cell {
@@ -45,6 +48,7 @@ struct Memory {
   const char* name;
   uint8_t* begin;
   size_t size;
+  int element_bytes;
   bool is_shared;
   int line;  // that declares it, if it is static
   // Bytes share a cell until an access tells them apart.
@@ -86,7 +90,7 @@ std::string described(Access access, const Buffer& buffer, const void* address) 
 }
 
 bool is_from_another_block(const Memory& memory, const Mark& mark) {
-  return !memory.is_shared && mark.time && (mark.time < clock.block_start || mark.has_other_blocks);
+  return !memory.is_shared && clock.grid_barrier <= mark.time && mark.time < clock.block_start;
 }
 
 const Mark* before(const Mark& mark) {
@@ -95,12 +99,13 @@ const Mark* before(const Mark& mark) {
 
 void require_order(const Memory& memory, const Mark& last, const char* verb, Access access, const Buffer& buffer,
                    const void* address) {
-  if (is_from_another_block(memory, last)) {
-    fail("conflict", buffer.name, "%s, which another block %s", described(access, buffer, address).c_str(), verb);
-  }
-  for (const Mark* mark = &last; mark && mark->time >= clock.settled; mark = before(*mark)) {
-    if (is_ordered(mark->actor, mark->time)) continue;
+  if (last.time < clock.grid_barrier) return;
+  for (const Mark* mark = &last; mark; mark = before(*mark)) {
+    const bool is_foreign = last.has_lost_blocks || is_from_another_block(memory, *mark);
+    if (!is_foreign && is_ordered(mark->actor, mark->time)) continue;
+    if (!last.has_lost_blocks && is_handed_over(mark->actor, mark->time)) continue;
     const std::string own = described(access, buffer, address);
+    if (is_foreign) fail("conflict", buffer.name, "%s, which another block %s", own.c_str(), verb);
     if (mark->actor < kMostThreads) {
       fail("race", buffer.name, "%s, which thread %d %s in line %d, with no barrier between", own.c_str(), mark->actor,
            verb, mark->line);
@@ -113,22 +118,20 @@ void require_order(const Memory& memory, const Mark& last, const char* verb, Acc
 
 // Whatever is ordered after the new access is also ordered after those that this one is, so they need not be kept.
 void add(Mark& last, const Memory& memory, int actor, Access access) {
-  const auto is_covered = [actor](const Mark& mark) {
+  const auto is_covered = [&](const Mark& mark) {
+    if (is_from_another_block(memory, mark)) return false;
     return (mark.actor == actor && actor != kCopies) || is_ordered(mark.actor, mark.time);
   };
+  const bool is_lost = is_from_another_block(memory, last) && (!clock.remembered || last.time < clock.remembered);
+  const bool has_lost_blocks = is_lost || (last.has_lost_blocks && last.time >= clock.grid_barrier);
   uint32_t earlier = last.time < clock.settled ? 0 : last.earlier;
-  if (last.time >= clock.settled && !is_covered(last)) {
+  if (!is_lost && !is_covered(last)) {
     earlier_marks.push_back(last);
     earlier = earlier_marks.size();
   } else {
     while (earlier && is_covered(earlier_marks[earlier - 1])) earlier = earlier_marks[earlier - 1].earlier;
   }
-  last = {clock.now,
-          earlier,
-          uint32_t(actor),
-          is_from_another_block(memory, last),
-          access == Access::kAtomic,
-          uint32_t(source_line)};
+  last = {clock.now, earlier, uint32_t(actor), has_lost_blocks, access == Access::kAtomic, uint32_t(source_line)};
 }
 
 }  // namespace
@@ -141,15 +144,22 @@ void place_memory(const simulator::Request& request) {
     if (Memory* earlier = holding(begin)) {
       earlier->size = std::max(earlier->size, size_t(begin - earlier->begin) + tensor.size);
     } else {
-      memories.push_back({tensor.name, begin, tensor.size, false});
+      memories.push_back({tensor.name, begin, tensor.size, int(tensor.element_bits / 8), false});
     }
   }
   shared_used = request.memory_bytes;
-  memories.push_back({"shared memory", shared, shared_used, true});
+  memories.push_back({"shared memory", shared, shared_used, 1, true});
   std::ranges::fill(taken_addresses, std::pair<const void*, Buffer>());
 }
 
 void poison_shared_memory() { std::memset(shared, kPoison, shared_used); }
+
+std::function<void()> set_shared_memory_aside() {
+  return [kept = std::vector(shared, shared + shared_used)] {
+    poison_shared_memory();  // other blocks may have declared more
+    std::ranges::copy(kept, shared);
+  };
+}
 
 void release_memory() {
   memories.clear();
@@ -165,7 +175,7 @@ void* static_shared(int line, size_t bytes, size_t alignment) {
   const size_t start = (shared_used + alignment - 1) / alignment * alignment;
   shared_used = start + bytes;
   if (shared_used > kSharedBytes) fail("bounds", "", "a block needs %zu bytes of shared memory", shared_used);
-  memories.push_back({"shared memory", shared + start, bytes, true, line});
+  memories.push_back({"shared memory", shared + start, bytes, 1, true, line});
   return std::memset(shared + start, kPoison, bytes);
 }
 
@@ -179,19 +189,31 @@ Buffer buffer_of(const void* address) {
     if (taken == address && buffer.name) return buffer;
   }
   const Memory* memory = holding(address);
-  return memory ? Buffer{memory->name, memory->begin, 1} : Buffer{"memory", address, 1};
+  return memory ? Buffer{memory->name, memory->begin, memory->element_bytes} : Buffer{"memory", address, 1};
 }
 
 void outside_array(Access access, const Buffer& array, const void* address, size_t length) {
   fail("bounds", array.name, "%s, outside its %zu elements", described(access, array, address).c_str(), length);
 }
 
+bool is_shared(const void* address) { return size_t((const uint8_t*)address - shared) < shared_used; }
+
+void require_written(const Buffer& buffer, const void* address, size_t bytes) {
+  const uint8_t* first = (const uint8_t*)address;
+  Memory* memory = is_shared(first) ? holding(first) : nullptr;
+  if (!memory || memory != holding(first + bytes - 1) || std::count(first, first + bytes, kPoison) < bytes) return;
+  if (memory->cells_of(first - memory->begin, bytes)[0].write.time < clock.block_start &&
+      clock.grid_barrier == kLaunchTime) {
+    fail("undefined", buffer.name, "%s, which was never written; is T.clear missing?",
+         described(Access::kAtomic, buffer, address).c_str());
+  }
+}
+
 uint32_t shared_offset(const Buffer& buffer, const void* address) {
-  const size_t offset = (const uint8_t*)address - shared;
-  if (offset >= shared_used) {
+  if (!is_shared(address)) {
     fail("bounds", buffer.name, "%s, outside shared memory", described(Access::kAtomic, buffer, address).c_str());
   }
-  return offset;
+  return (const uint8_t*)address - shared;
 }
 
 void require_alignment(const Buffer& buffer, const void* address, size_t alignment) {
@@ -206,11 +228,11 @@ void touch(int actor, Access access, const Buffer& buffer, const void* address, 
   Memory* memory = holding(buffer.base);
   if (!memory)
     fail("bounds", buffer.name, "%s, which points into no tensor", described(access, buffer, address).c_str());
-  const ptrdiff_t offset = (const uint8_t*)address - memory->begin;
-  if (offset < 0 || offset + bytes > memory->size) {
-    const size_t room = (memory->begin + memory->size - (const uint8_t*)buffer.base) / buffer.element_bytes;
-    fail("bounds", buffer.name, "%s (%zu bytes), outside its %zu elements", described(access, buffer, address).c_str(),
-         bytes, room);
+  const uint8_t *base = (const uint8_t*)buffer.base, *first = (const uint8_t*)address;
+  const uint8_t* end = buffer.bytes ? base + buffer.bytes : memory->begin + memory->size;
+  if (first < (buffer.bytes ? base : memory->begin) || first + bytes > end) {
+    fail("bounds", buffer.name, "%s (%zu bytes), outside its %td elements", described(access, buffer, address).c_str(),
+         bytes, (end - base) / buffer.element_bytes);
   }
   clock.has_asynchronous_actors |= actor >= kMostThreads;
 
@@ -218,7 +240,7 @@ void touch(int actor, Access access, const Buffer& buffer, const void* address, 
   const bool is_repeated = access == Access::kWrite && !std::memcmp(address, value, bytes);
   size_t first_touched = 0;
   Cell previous;  // before this access; most cells of one access have the same past
-  const std::span<Cell> cells = memory->cells_of(offset, bytes);
+  const std::span<Cell> cells = memory->cells_of(first - memory->begin, bytes);
   for (Cell& cell : cells) {
     Mark& own = access == Access::kRead ? cell.read : cell.write;
     first_touched += own.time < clock.block_start;

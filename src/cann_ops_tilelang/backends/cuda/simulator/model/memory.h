@@ -7,6 +7,10 @@ namespace cuda_sim {
 
 void place_memory(const simulator::Request& request);
 void poison_shared_memory();
+
+// Returns what brings the running block's shared memory back, once other blocks have run.
+std::function<void()> set_shared_memory_aside();
+
 void release_memory();
 void forget_earlier_accesses();
 
@@ -17,6 +21,11 @@ void touch(int actor, Access access, const Buffer& buffer, const void* address, 
 void take_over(int actor, const void* address, size_t bytes);
 
 void require_alignment(const Buffer& buffer, const void* address, size_t alignment);
+
+// Refuses an update of shared memory that still holds what the block started with.
+void require_written(const Buffer& buffer, const void* address, size_t bytes);
+
+bool is_shared(const void* address);
 
 // Where an address lies in shared memory. Any other address is a fault.
 uint32_t shared_offset(const Buffer& buffer, const void* address);

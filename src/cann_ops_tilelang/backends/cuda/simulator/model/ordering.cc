@@ -38,6 +38,15 @@ void share_views(int first, int count) {
   std::fill_n(views + first, count, common);
 }
 
+bool knows(int thread, const Clock& then, const View& view, int actor, uint32_t time) {
+  const int warp = thread / kWarp;
+  if (time < then.settled || actor == thread) return true;
+  if (actor < kMostThreads && (time < then.barrier || (actor / kWarp == warp && time < then.warp_barriers[warp]))) {
+    return true;
+  }
+  return view && time < (*view)[actor];
+}
+
 }  // namespace
 
 void Signal::arrive() {
@@ -48,12 +57,16 @@ void Signal::arrive() {
 }
 
 bool is_ordered(int actor, uint32_t time) {
-  const int thread = thread_number(), warp = thread / kWarp;
-  if (time < clock.settled || actor == thread) return true;
-  if (actor < kMostThreads && (time < clock.barrier || (actor / kWarp == warp && time < clock.warp_barriers[warp]))) {
-    return true;
-  }
-  return views[thread] && time < (*views[thread])[actor];
+  return time < clock.block_start || knows(thread_number(), clock, views[thread_number()], actor, time);
+}
+
+bool Standpoint::follows(int actor, uint32_t time) const {
+  return clock.block_start <= time && time < clock.now && knows(thread, clock, view, actor, time);
+}
+
+Standpoint take_standpoint() {
+  ++clock.now;
+  return {thread_number(), clock, views[thread_number()]};
 }
 
 void learn(int thread, const View& view) {
@@ -74,10 +87,15 @@ void start_block() {
   clock.block_start = clock.now;
 }
 
+void order_grid() {
+  clock.grid_barrier = ++clock.now;
+  clock.remembered = 0;
+}
+
 void order_block() {
   share_views(0, thread_count);
   clock.barrier = ++clock.now;
-  if (!clock.has_asynchronous_actors) {
+  if (!clock.has_asynchronous_actors && !clock.remembered) {
     clock.settled = clock.now;
     forget_earlier_accesses();
   }

@@ -12,8 +12,14 @@ using tl::DataType;
 
 namespace {
 
-void require_whole_warp(const char* instruction) {
-  if (thread_count - (thread_number() - lane()) < kWarp) fail("undefined", "", "%s needs a whole warp", instruction);
+template <typename Part>
+Part* const* meet_whole_warp(const char* instruction, Part* part) {
+  void* const* lanes = meet_in_warp(instruction, ~0u, part);
+  if (lanes_met() != ~0u) {
+    fail("undefined", "", "%s needs all of warp %d, but only the lanes %#x are running", instruction,
+         thread_number() / kWarp, lanes_met());
+  }
+  return (Part* const*)lanes;
 }
 
 // What `poison` leaves in an array. A NaN that a product computes has other bits.
@@ -99,12 +105,11 @@ void multiply_row(const Product& product, const TileRow& a, const Tile& b, void*
 
 // The lanes 4r to 4r + 3 hold column r of `b`, and rows r and r + 8 of `a` and of the sums.
 void multiply_tiles(const Product& product, void* sums, const void* a, const void* b) {
-  require_whole_warp("mma.sync");
   struct Part {
     void* sums;
     const void *a, *b;
   } own = {sums, a, b};
-  Part* const* lanes = (Part* const*)meet_in_warp("mma.sync", ~0u, &own);
+  Part* const* lanes = meet_whole_warp("mma.sync", &own);
   if (!lanes) return;
   static Tile right;
   TileRow line;
@@ -124,8 +129,6 @@ void multiply_tiles(const Product& product, void* sums, const void* a, const voi
 // Lane 8m + r gives the address of row r of matrix m. Lane 4r + q holds pair q of that row, or transposed of that
 // column.
 void move_matrices(Access access, int count, bool transposes, const void* row, void* registers) {
-  const char* instruction = access == Access::kRead ? "ldmatrix" : "stmatrix";
-  require_whole_warp(instruction);
   const Buffer buffer = buffer_of(row);
   struct Part {
     uint16_t elements[8], *registers;
@@ -135,7 +138,7 @@ void move_matrices(Access access, int count, bool transposes, const void* row, v
     check(access, buffer, row, sizeof own.elements, nullptr);
     std::memcpy(own.elements, row, sizeof own.elements);
   }
-  if (Part* const* lanes = (Part* const*)meet_in_warp(instruction, ~0u, &own)) {
+  if (Part* const* lanes = meet_whole_warp(access == Access::kRead ? "ldmatrix" : "stmatrix", &own)) {
     for (int owner = 0; owner < 8 * count; ++owner) {
       for (int i = 0; i < 8; ++i) {
         const int major = transposes ? i : owner % 8, minor = transposes ? owner % 8 : i;

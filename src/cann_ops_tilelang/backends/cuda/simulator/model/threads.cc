@@ -11,6 +11,11 @@ int thread_count;
 
 namespace {
 
+// Sets of lanes.
+struct Warp {
+  uint alive, waiting, asking;  // the last for the active lanes
+};
+
 struct Warpgroup {
   int waiting, round;
 };
@@ -18,13 +23,15 @@ struct Warpgroup {
 // Of each thread that waits for others at an instruction.
 void* parts[kMostThreads];
 const char* instructions[kMostThreads];
+uint met_lanes[kMostThreads];
 
-uint waiting_lanes[kMostThreads / kWarp];
+const std::function<bool()>* awaited[kMostThreads];
+Warp warps[kMostThreads / kWarp];
 Warpgroup warpgroups[kMostThreads / kWarpgroup];
 
 simulator::TaskGroup* tasks;
 int running;
-const char* stack_tops[kMostThreads];
+const void* stack_top;
 
 void become(int thread) {
   running = thread;
@@ -39,53 +46,74 @@ void require_same_instruction(int other) {
   }
 }
 
-uint existing_lanes(uint mask) {
-  const int lanes = thread_count - (running - lane());
-  return lanes < kWarp ? mask & ((1u << lanes) - 1) : mask;
+// Whether each lane of a warp has ended, asks for the active lanes, or waits for something else.
+bool has_come_to_rest(int warp) {
+  for (uint rest = warps[warp].alive & ~warps[warp].asking; rest; rest &= rest - 1) {
+    const auto* ready = awaited[warp * kWarp + std::countr_zero(rest)];
+    if (!ready || (*ready)()) return false;
+  }
+  return true;
 }
 
 }  // namespace
 
+void reset_threads() {
+  for (int first = 0; first < thread_count; first += kWarp) {
+    warps[first / kWarp] = {.alive = ~0u >> std::max(first + kWarp - thread_count, 0)};
+  }
+  std::ranges::fill(warpgroups, Warpgroup{});
+  std::fill_n(awaited, thread_count, nullptr);
+}
+
 void run_threads(simulator::TaskGroup& group, bool backwards, const std::function<void()>& body) {
   tasks = &group;
-  std::ranges::fill(waiting_lanes, 0);
-  std::ranges::fill(warpgroups, Warpgroup{});
   group.run(thread_count, [&](int turn) {
     become(backwards ? thread_count - 1 - turn : turn);
-    stack_tops[running] = (const char*)__builtin_frame_address(0);
+    stack_top = __builtin_frame_address(0);
     body();
+    warps[running / kWarp].alive &= ~(1u << lane());
   });
 }
 
 int thread_number() { return running; }
 
-bool is_local(const void* address) { return address > __builtin_frame_address(0) && address < stack_tops[running]; }
+bool is_local(const void* address) { return address > __builtin_frame_address(0) && address < stack_top; }
 
-bool wait_until(const std::function<bool()>& ready) {
-  const auto waiting = std::tuple(running, threadIdx, source_line, has_busy_registers);
-  const bool passed = tasks->wait_until(ready);
-  std::tie(running, threadIdx, source_line, has_busy_registers) = waiting;
+bool wait_in(simulator::TaskGroup& group, const std::function<bool()>& ready) {
+  const auto waiting = std::tuple(tasks, running, threadIdx, stack_top, source_line, has_busy_registers);
+  awaited[running] = &ready;
+  const bool passed = group.wait_until(ready);
+  std::tie(tasks, running, threadIdx, stack_top, source_line, has_busy_registers) = waiting;
+  awaited[running] = nullptr;
   return passed;
 }
+
+bool wait_until(const std::function<bool()>& ready) { return wait_in(*tasks, ready); }
 
 void* const* meet_in_warp(const char* instruction, uint mask, void* part) {
   const int first = running - lane();
   const uint own = 1u << lane();
-  mask = existing_lanes(mask);
   if (!(mask & own)) fail("undefined", "", "thread %d is at %s under the mask %#x", running, instruction, mask);
   parts[running] = part;
   instructions[running] = instruction;
-  uint& waiting = waiting_lanes[running / kWarp] |= own;
-  if ((waiting & mask) != mask) {
-    if (!wait_until([&waiting, own] { return !(waiting & own); })) {
-      fail("deadlock", "", "the lanes %#x of warp %d never reach %s", mask & ~waiting, first / kWarp, instruction);
-    }
-    return nullptr;
+  Warp& warp = warps[running / kWarp];
+  warp.waiting |= own;
+  const auto is_over = [&warp, mask, own] { return !(warp.waiting & own) || !(mask & warp.alive & ~warp.waiting); };
+  if (!is_over() && !wait_until(is_over)) {
+    fail("deadlock", "", "the lanes %#x of warp %d never reach %s", mask & warp.alive & ~warp.waiting, first / kWarp,
+         instruction);
   }
-  for (uint rest = mask; rest; rest &= rest - 1) require_same_instruction(first + std::countr_zero(rest));
-  waiting &= ~mask;
+  if (!(warp.waiting & own)) return nullptr;
+  mask &= warp.alive;
+  for (uint rest = mask; rest; rest &= rest - 1) {
+    require_same_instruction(first + std::countr_zero(rest));
+    met_lanes[first + std::countr_zero(rest)] = mask;
+  }
+  warp.waiting &= ~mask;
   return parts + first;
 }
+
+uint lanes_met() { return met_lanes[running]; }
 
 void* const* meet_in_warpgroup(const char* instruction, void* part) {
   const int first = running / kWarpgroup * kWarpgroup;
@@ -103,34 +131,53 @@ void* const* meet_in_warpgroup(const char* instruction, void* part) {
   return parts + first;
 }
 
-uint64_t shuffle(uint mask, uint64_t bits, int source) {
-  if (!(existing_lanes(mask) >> source & 1)) {
-    fail("undefined", "", "thread %d shuffles with lane %d under the mask %#x", running, source, mask);
-  }
+bool shuffle(uint mask, uint64_t& bits, int source, bool needs_source) {
   struct Part {
-    uint64_t offered, received;
+    uint64_t offered, &received;
     int source;
-  } own = {bits, 0, source};
+  } own = {bits, bits, source};
   if (Part* const* lanes = (Part* const*)meet_in_warp("a shuffle", mask, &own)) {
-    for (uint rest = existing_lanes(mask); rest; rest &= rest - 1) {
+    for (uint rest = lanes_met(); rest; rest &= rest - 1) {
       Part& part = *lanes[std::countr_zero(rest)];
-      part.received = lanes[part.source]->offered;
+      if (lanes_met() >> part.source & 1) part.received = lanes[part.source]->offered;
     }
   }
-  return own.received;
+  const bool has_source = lanes_met() >> source & 1;
+  if (needs_source && !has_source) {
+    fail("undefined", "", "thread %d shuffles with lane %d, which %s the mask %#x", running, source,
+         mask >> source & 1 ? "is not running, under" : "lies outside", mask);
+  }
+  return has_source;
 }
 
 uint gather(uint mask, uint64_t bits, uint64_t* all) {
-  mask = existing_lanes(mask);
   all[lane()] = bits;
   if (uint64_t* const* lanes = (uint64_t* const*)meet_in_warp("a vote or a reduction", mask, all)) {
     for (int to = 0; to < kWarp; ++to) {
       for (int from = 0; from < kWarp; ++from) {
-        if (mask >> to & mask >> from & 1) lanes[to][from] = lanes[from][from];
+        if (lanes_met() >> to & lanes_met() >> from & 1) lanes[to][from] = lanes[from][from];
       }
     }
   }
-  return mask;
+  return lanes_met();
+}
+
+// A GPU may run any of a warp's lanes apart. Here, all that can come to the same line do.
+uint active_lanes() {
+  static int lines[kMostThreads];
+  const int warp = running / kWarp;
+  const uint own = 1u << lane();
+  uint& asking = warps[warp].asking |= own;
+  lines[running] = source_line;
+  (void)wait_until([&asking, own, warp] { return !(asking & own) || has_come_to_rest(warp); });
+  if (asking & own) {
+    uint together = 0;
+    for (int other = 0; other < kWarp; ++other) together |= uint(lines[warp * kWarp + other] == source_line) << other;
+    together &= asking;
+    for (uint rest = together; rest; rest &= rest - 1) met_lanes[warp * kWarp + std::countr_zero(rest)] = together;
+    asking &= ~together;
+  }
+  return lanes_met();
 }
 
 void sync_warp(uint mask) {
@@ -139,7 +186,7 @@ void sync_warp(uint mask) {
 
 bool elect() {
   meet_in_warp("the election of one lane", ~0u, nullptr);
-  return lane() == 0;
+  return lane() == std::countr_zero(lanes_met());
 }
 
 }  // namespace cuda_sim

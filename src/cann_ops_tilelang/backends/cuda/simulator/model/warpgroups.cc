@@ -4,7 +4,6 @@
 #include "cuda_sim/warpgroups.h"
 
 #include <deque>
-#include <map>
 
 #include "memory.h"
 #include "ordering.h"
@@ -27,7 +26,10 @@ struct Products {
 
 std::vector<Accumulator> accumulators[kMostThreads];
 Products products[kMostThreads / kWarpgroup];
-std::map<uint32_t, Buffer, std::greater<>> described_buffers;  // by their offsets
+
+// A descriptor holds its buffer's number in ten bits that the hardware leaves unused.
+constexpr int kBufferField = 52, kMostBuffers = 1 << 10;
+std::vector<Buffer> described_buffers;
 
 // Calls `take(line, k, value)` for the elements of an operand: the rows of `a`, or the columns of `b`.
 template <typename Take>
@@ -35,8 +37,8 @@ void read_operand(uint64_t descriptor, tl::DataType type, int lines, int depth, 
   const auto field = [descriptor](int first) { return uint32_t(descriptor >> first & 0x3fff) << 4; };
   const uint32_t start = field(0), leading = field(16), stride = field(32);
   const int span = descriptor >> 62 ? 256 >> (descriptor >> 62) : 16, held = 128 / bits_of(type);  // by 16 bytes
-  const auto known = described_buffers.lower_bound(start);
-  const Buffer buffer = known == described_buffers.end() ? buffer_of(dynamic_shared()) : known->second;
+  const size_t number = (descriptor >> kBufferField) % kMostBuffers;
+  const Buffer buffer = number < described_buffers.size() ? described_buffers[number] : buffer_of(dynamic_shared());
 
   // Eight rows of `span` bytes are one block. The two offsets say where the next block is in each direction.
   const bool has_swapped_offsets = is_transposed && span == 16;
@@ -67,8 +69,11 @@ uint64_t describe_operand(const void* start, int swizzle, int leading, int strid
   const Buffer buffer = buffer_of(start);
   require_alignment(buffer, start, 16);
   const uint32_t offset = shared_offset(buffer, start);
-  described_buffers[offset] = buffer;
-  return offset >> 4 | uint64_t(leading & 0x3fff) << 16 | uint64_t(stride & 0x3fff) << 32 | uint64_t(swizzle) << 62;
+  auto known = std::ranges::find(described_buffers, buffer);
+  if (known == described_buffers.end()) known = described_buffers.insert(known, buffer);
+  const uint64_t number = known - described_buffers.begin();
+  return offset >> 4 | uint64_t(leading & 0x3fff) << 16 | uint64_t(stride & 0x3fff) << 32 | number << kBufferField |
+         uint64_t(swizzle) << 62;
 }
 
 // Warp w holds rows 16w to 16w + 15 as it would for mma.sync, and its sums as one such tile for each 8 columns.

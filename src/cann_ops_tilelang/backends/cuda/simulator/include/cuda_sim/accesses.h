@@ -1,4 +1,4 @@
-// Loads, stores and atomics that are given an address. A hint for the caches or an order of memory changes nothing.
+// Loads and stores that are given an address. A hint for the caches changes nothing.
 #pragma once
 
 #include "cuda_sim/arithmetic.h"
@@ -7,8 +7,6 @@ namespace cuda_sim {
 
 // Whether an address lies in the running thread's own arrays.
 bool is_local(const void* address);
-
-void note_poll(const void* address);
 
 template <typename T>
 T load(const void* address) {
@@ -22,86 +20,18 @@ void store(void* address, T value) {
   *(T*)address = value;
 }
 
-template <typename T, typename Operation>
-T update(T* address, T value, Operation operation) {
-  check(Access::kAtomic, address, sizeof(T), nullptr);
-  const T old = *address;
-  *address = operation(old, value);
-  return old;
-}
-
-// The addends are given as a vector or by their address. Those in fp32 may be added to 16-bit floats.
-template <typename Result, int kCount, typename T, typename Addends>
-Result add_vector(T* address, Addends addends) {
-  struct Floats {
-    float values[kCount];
-  };
-  struct Own {
-    T values[kCount];
-  };
-  const auto add = [address](const auto& vector) {
-    check(Access::kAtomic, address, sizeof(Own), nullptr);
-    const Result old = *(Result*)address;
-    for (int i = 0; i < kCount; ++i) address[i] = address[i] + T(vector.values[i]);
-    return old;
-  };
-  if constexpr (requires { *addends; }) {
-    return sizeof *addends == 4 ? add(load<Floats>(addends)) : add(load<Own>(addends));
-  } else if constexpr (sizeof addends == sizeof(Floats)) {
-    return add(__builtin_bit_cast(Floats, addends));
-  } else {
-    return add(__builtin_bit_cast(Own, addends));
-  }
-}
-
 }  // namespace cuda_sim
-
-#define CUDA_SIM_ATOMIC(Name, result)                                            \
-  template <typename T, typename U>                                              \
-  T Atomic##Name##Ret(T* address, U value, int order = 0) {                      \
-    return cuda_sim::update(address, T(value), [](T a, T b) { return result; }); \
-  }                                                                              \
-  template <typename T, typename U>                                              \
-  void Atomic##Name(T* address, U value, int order = 0) {                        \
-    Atomic##Name##Ret(address, value);                                           \
-  }
-
-CUDA_SIM_ATOMIC(Add, a + b)
-CUDA_SIM_ATOMIC(Max, max(a, b))
-CUDA_SIM_ATOMIC(Min, min(a, b))
-CUDA_SIM_ATOMIC(Or, a | b)
-CUDA_SIM_ATOMIC(Store, b)
-
-template <typename T>
-T AtomicLoad(const T* address, int order) {
-  cuda_sim::note_poll(address);
-  return cuda_sim::update((T*)address, T(), [](T old, T) { return old; });
-}
-
-template <typename T, typename Addends>
-auto AtomicAddx2Ret(T* address, Addends addends, int order = 0) {
-  if constexpr (sizeof(T) == 4) {
-    return cuda_sim::add_vector<float2, 2>(address, addends);
-  } else {
-    return cuda_sim::add_vector<cuda_sim::Two<T>, 2>(address, addends);
-  }
-}
-
-template <typename T, typename Addends>
-auto AtomicAddx4Ret(T* address, Addends addends, int order = 0) {
-  if constexpr (sizeof(T) == 4) {
-    return cuda_sim::add_vector<float4, 4>(address, addends);
-  } else {
-    return cuda_sim::add_vector<uint2, 4>(address, addends);
-  }
-}
-
-#define AtomicAddx2 AtomicAddx2Ret
-#define AtomicAddx4 AtomicAddx4Ret
 
 template <typename T>
 T __ldg(const T* address) {
   return cuda_sim::load<T>(address);
+}
+
+// Adds the products of four pairs of signed bytes.
+template <typename T>
+void DP4A(const void* a, const void* b, T* sum) {
+  const char4 x = cuda_sim::load<char4>(a), y = cuda_sim::load<char4>(b);
+  cuda_sim::store<T>(sum, cuda_sim::load<T>(sum) + x.x * y.x + x.y * y.y + x.z * y.z + x.w * y.w);
 }
 
 namespace tl {
@@ -123,6 +53,31 @@ template <bool kIsGlobal> void prefetch_l1(const void*) {}
 template <int kPriority, bool kIsGlobal> void prefetch_l2(const void*) {}
 inline void prefetchu_l1(const void*) {}
 // clang-format on
+
+// As before sm_100, in two halves.
+template <typename T>
+T load_global_256_conditional(const T* address, bool does) {
+  const cuda_sim::Buffer buffer = cuda_sim::buffer_of(address);
+  T value = {};
+  for (int i = 0; does && i < 2; ++i) ((uint4*)&value)[i] = cuda_sim::read(buffer, ((const uint4*)address)[i]);
+  return value;
+}
+
+template <typename T>
+void store_global_256_conditional(void* address, const T& value, bool does) {
+  const cuda_sim::Buffer buffer = cuda_sim::buffer_of(address);
+  for (int i = 0; does && i < 2; ++i) cuda_sim::write(buffer, ((uint4*)address)[i]) = ((const uint4*)&value)[i];
+}
+
+template <typename T>
+T load_global_256(const T* address) {
+  return load_global_256_conditional(address, true);
+}
+
+template <typename T>
+void store_global_256(void* address, const T& value) {
+  store_global_256_conditional(address, value, true);
+}
 
 template <typename T>
 int count_true(const T* values, int length) {

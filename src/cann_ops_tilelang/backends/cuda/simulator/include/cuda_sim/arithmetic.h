@@ -13,7 +13,7 @@
   DO(acos) DO(acosh) DO(asin) DO(asinh) DO(atan) DO(atanh) DO(ceil) DO(cos) DO(cosh) DO(erf) DO(exp) DO(exp10) \
   DO(exp2) DO(expm1) DO(fabs) DO(floor) DO(log) DO(log10) DO(log1p) DO(log2) DO(nearbyint) DO(rint) DO(round) DO(sin) \
   DO(sinh) DO(sqrt) DO(tan) DO(tanh) DO(trunc)
-#define CUDA_SIM_FUNCTIONS_OF_TWO(DO) DO(atan2) DO(copysign) DO(fmax) DO(fmin) DO(fmod) DO(hypot) DO(pow)
+#define CUDA_SIM_FUNCTIONS_OF_TWO(DO) DO(atan2) DO(fmax) DO(fmin) DO(fmod) DO(hypot) DO(pow)
 
 // Declared here, because <cmath> takes longer to parse than most kernels.
 #define CUDA_SIM_DECLARE_ONE(name) float name##f(float); double name(double);
@@ -21,6 +21,7 @@
 extern "C" {
 CUDA_SIM_FUNCTIONS_OF_ONE(CUDA_SIM_DECLARE_ONE)
 CUDA_SIM_FUNCTIONS_OF_TWO(CUDA_SIM_DECLARE_TWO)
+CUDA_SIM_DECLARE_TWO(copysign)
 CUDA_SIM_DECLARE_TWO(nextafter)
 float fmaf(float, float, float), ldexpf(float, int);
 double fma(double, double, double), ldexp(double, int);
@@ -37,6 +38,24 @@ bool is_poison(T value) {
   constexpr uint64_t kOnes = ~uint64_t(0);
   return value != value && !__builtin_memcmp(&value, &kOnes, sizeof value);
 }
+
+// instrument.py sends each cast to an integer through this, since C++ leaves open what a float beyond the range gives.
+template <typename T>
+struct Integer {
+  T value;
+
+  template <typename From>
+  [[gnu::always_inline]] Integer(From from) {
+    if constexpr (requires { from << 1; } || !requires { double(from); }) {
+      value = (T)from;
+    } else {
+      constexpr int kBits = sizeof(T) == 8 ? 64 : 32;  // nvcc cuts narrower ones from 32 bits
+      const bool nan_gives_zero = kBits == 32 && sizeof from < 8 && !is_poison(from);
+      value = truncate(from, kBits, T(-1) < 0, nan_gives_zero ? 0 : uint64_t(1) << (kBits - 1));
+    }
+  }
+  [[gnu::always_inline]] operator T() const { return value; }
+};
 
 }  // namespace cuda_sim
 
@@ -85,8 +104,9 @@ CUDA_SIM_OPERATION(MulOp, mul2, a* b)
 CUDA_SIM_OPERATION(MaxOp, max2, max(a, b))
 CUDA_SIM_OPERATION(MinOp, min2, min(a, b))
 
-template <typename T>
-cuda_sim::Two<T> fma2(cuda_sim::Two<T> a, cuda_sim::Two<T> b, cuda_sim::Two<T> c) {
+template <typename Pair>
+Pair fma2(Pair a, Pair b, Pair c) {
+  using T = decltype(Pair::x);
   return {T(fmaf(a.x, b.x, c.x)), T(fmaf(a.y, b.y, c.y))};
 }
 

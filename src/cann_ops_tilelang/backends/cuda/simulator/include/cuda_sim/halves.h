@@ -35,6 +35,20 @@ template <typename T> T __hmax_nan(T a, T b) { return a != a ? a : b != b ? b : 
 template <typename T> T __hmin_nan(T a, T b) { return a != a ? a : b != b ? b : min(a, b); }
 // clang-format on
 
+// These two work on the bits, so they keep a NaN's payload, and a `to` that is wider keeps its precision.
+template <typename T, typename U>
+T hcopysign(T x, U sign) {
+  return T::bitcast((x.bits & 0x7fff) | (copysign(1, sign) < 0) << 15);
+}
+
+template <typename T, typename U>
+T hnextafter(T x, U to) {
+  if (isnan(x) || isnan(to)) return T(CUDART_NAN_F);
+  if (double(x) == double(to)) return hcopysign(x, to);
+  if (x == 0) return hcopysign(T::bitcast(1), to);
+  return T::bitcast(x.bits + ((double(x) < double(to)) == (x > 0) ? 1 : -1));
+}
+
 namespace tl {
 
 // TileLang has NaN win only in 16 bits.

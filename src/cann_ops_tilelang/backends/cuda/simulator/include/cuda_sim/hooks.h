@@ -3,7 +3,7 @@
 
 #include "interface.h"
 
-#define __align__(bytes)
+#define __align__(alignment)
 #define __device__
 #define __forceinline__ inline
 #define __global__
@@ -18,7 +18,7 @@ using uint = unsigned int;
 
 namespace cuda_sim {
 
-using simulator::Access;
+using simulator::Access, simulator::Rounding;
 
 struct Index {
   uint x, y, z;
@@ -37,6 +37,9 @@ struct Buffer {
   const char* name;
   const void* base;
   int element_bytes;
+  int bytes = 0;  // of a buffer that shares dynamic shared memory with others
+
+  bool operator==(const Buffer&) const = default;
 };
 
 // Checks an access to global or shared memory. A write has a `value`.
@@ -44,6 +47,11 @@ void check(Access access, const Buffer& buffer, const void* address, size_t byte
 
 // The same for an instruction that was given only the address.
 void check(Access access, const void* address, size_t bytes, const void* value);
+
+enum class Atomic { kLoad, kStore, kUpdate };
+
+// The same for an atomic. Its `order` is a value of cuda::memory_order.
+void check_atomic(Atomic kind, const void* address, size_t bytes, int order);
 
 [[noreturn]] void outside_array(Access access, const Buffer& array, const void* address, size_t length);
 

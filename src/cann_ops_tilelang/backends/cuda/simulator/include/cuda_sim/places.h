@@ -1,4 +1,4 @@
-// Where a thread and a block lie in the grid, and the order of launches.
+// Where a thread and a block lie in the grid, its barrier, and the order of launches.
 #pragma once
 
 #include "cuda_sim/threads.h"
@@ -14,7 +14,18 @@ inline Index place_in_panels(uint width, uint length, uint lines) {
   return {panel % 2 ? length - 1 - along : along, first + inside % own_width, blockIdx.z};
 }
 
+// Waits for all threads of all blocks, and orders their memory accesses.
+void sync_grid();
+
 }  // namespace cuda_sim
+
+namespace cooperative_groups {
+
+struct this_grid {
+  void sync() const { cuda_sim::sync_grid(); }
+};
+
+}  // namespace cooperative_groups
 
 // One kernel ends before the next starts.
 inline void cudaGridDependencySynchronize() {}

@@ -25,11 +25,11 @@ uint narrow_pair(Narrow type, Pair pair, int bits) {
 
 // Element `index` of an array of 4-bit codes.
 inline uint nibble(const void* codes, int64_t index) {
-  return load<uchar>((const uchar*)codes + index / 2) >> index % 2 * 4 & 15;
+  return load<uchar>(buffer_of(codes) << (const uchar*)codes + index / 2) >> index % 2 * 4 & 15;
 }
 
 inline void set_nibble(void* codes, int64_t index, uint code) {
-  uchar* byte = (uchar*)codes + index / 2;
+  uchar* byte = buffer_of(codes) << (uchar*)codes + index / 2;
   store<uchar>(byte, (load<uchar>(byte) & 0xf0 >> index % 2 * 4) | (code & 15) << index % 2 * 4);
 }
 
@@ -110,6 +110,8 @@ inline int tl_int4_packed_load(const void* codes, int64_t at) { return int8_t(cu
 inline void tl_fp4_packed_store(void* codes, int64_t at, fp4_e2_t value) { cuda_sim::set_nibble(codes, at, value.__x); }
 inline void tl_uint4_packed_store(void* codes, int64_t at, uint value) { cuda_sim::set_nibble(codes, at, value); }
 inline void tl_int4_packed_store(void* codes, int64_t at, int value) { cuda_sim::set_nibble(codes, at, value); }
+inline uchar tl_pack_uint4x2(uint low, uint high) { return (low & 15) | high << 4; }
+inline int8_t tl_pack_int4x2(int low, int high) { return tl_pack_uint4x2(low, high); }
 
 #define CUDA_SIM_FP4_PAIRS(name, Pair) \
   inline Pair __tl_cvt_fp4x2_to_##name(uchar codes) { return widen_pair<Pair>(cuda_sim::Narrow::kE2m1, codes, 4); } \

@@ -8,10 +8,13 @@ namespace cuda_sim {
 // Arrives at a barrier for `count` threads, or with 0 for the whole block. It orders their memory accesses.
 void barrier(int number, int count, bool waits = true);
 
-// Waits for the lanes in `mask`, and returns the `bits` of lane `source`.
-uint64_t shuffle(uint mask, uint64_t bits, int source);
+// Waits for the lanes in `mask`, and takes the `bits` of lane `source`. Returns whether that lane took part.
+bool shuffle(uint mask, uint64_t& bits, int source, bool needs_source);
 
-// Waits for the lanes in `mask`, and fills in `all` of their `bits`. Returns those of them that exist.
+// The lanes that run this instruction together.
+uint active_lanes();
+
+// Waits for the lanes in `mask`, and fills in `all` of their `bits`. Returns those of them that have not ended.
 uint gather(uint mask, uint64_t bits, uint64_t* all);
 
 // Waits for the lanes in `mask`, and orders their memory accesses.
@@ -35,15 +38,20 @@ uint64_t bits_in(T value) {
 }
 
 template <typename T>
-T shuffle_value(uint mask, T value, int source) {
-  const uint64_t bits = shuffle(mask, bits_in(value), source);
-  return *(T*)&bits;
+T shuffle_value(uint mask, T value, int source, bool needs_source = true) {
+  uint64_t bits = bits_in(value);
+  if (shuffle(mask, bits, source, needs_source)) return *(T*)&bits;
+  T undefined[1];
+  poison(undefined);
+  return undefined[0];
 }
 
 }  // namespace cuda_sim
 
 inline void __syncthreads() { cuda_sim::barrier(0, 0); }
 inline void __syncwarp(uint mask = ~0u) { cuda_sim::sync_warp(mask); }
+inline uint __activemask() { return cuda_sim::active_lanes(); }
+inline void __nanosleep(uint nanoseconds) {}
 
 // A warp is cut into groups of `width` lanes. A lane whose source lies beyond its group keeps its value.
 template <typename T>
@@ -57,16 +65,17 @@ T __shfl_xor_sync(uint mask, T value, int flipped, int width = 32) {
   return cuda_sim::shuffle_value(mask, value, source / width > lane / width ? lane : source);
 }
 
+// A tree over part of a warp shifts values in from lanes that take no part, and drops them. So those are only poison.
 template <typename T>
 T __shfl_down_sync(uint mask, T value, int distance, int width = 32) {
   const int lane = cuda_sim::lane();
-  return cuda_sim::shuffle_value(mask, value, lane % width + distance < width ? lane + distance : lane);
+  return cuda_sim::shuffle_value(mask, value, lane % width + distance < width ? lane + distance : lane, false);
 }
 
 template <typename T>
 T __shfl_up_sync(uint mask, T value, int distance, int width = 32) {
   const int lane = cuda_sim::lane();
-  return cuda_sim::shuffle_value(mask, value, lane % width >= distance ? lane - distance : lane);
+  return cuda_sim::shuffle_value(mask, value, lane % width >= distance ? lane - distance : lane, false);
 }
 
 namespace tl {

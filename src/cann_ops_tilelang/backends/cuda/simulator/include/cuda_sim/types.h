@@ -32,6 +32,12 @@ enum class Narrow { kE4m3, kE5m2, kFp16, kBf16, kE2m1 };
 uint narrow(Narrow type, float value);
 float widen(Narrow type, uint bits);
 
+// To an integer of 32 or 64 bits, towards zero, and clamped to its range.
+uint64_t truncate(double value, int bits, bool is_signed, uint64_t for_nan);
+
+// Of the host's arithmetic.
+void set_rounding(Rounding rounding);
+
 template <Narrow kType, typename Bits>
 struct NarrowFloat {
   Bits bits;
@@ -153,6 +159,8 @@ Vector pack_lanes(Lanes... lanes) {
   return vector;
 }
 
+inline uint1 pack_half2(half_t low, half_t high) { return {__pack_half2(low, high)}; }
+
 template <typename Pair>
 Pair from_uint1(uint1 word) {
   return __builtin_bit_cast(Pair, word);
@@ -164,6 +172,11 @@ uint1 to_uint1(Pair pair) {
 }
 
 }  // namespace tl
+
+template <typename T>
+uint pack_b8x4(T a, T b, T c, T d) {
+  return tl::make_vec<uint>(a, b, c, d);
+}
 
 #define CUDA_SIM_PACKING(Vector, members)    \
   template <typename... Lanes>               \
@@ -178,3 +191,5 @@ CUDA_SIM_PACKING(int2, 2)
 CUDA_SIM_PACKING(uint2, 2)
 CUDA_SIM_PACKING(int4, 4)
 CUDA_SIM_PACKING(uint4, 4)
+CUDA_SIM_PACKING(longlong4, 4)
+CUDA_SIM_PACKING(ulonglong4, 4)

@@ -49,6 +49,9 @@ uint __match_all_sync(uint mask, T value, int* are_equal) {
 CUDA_SIM_REDUX(add, a + b)
 CUDA_SIM_REDUX(max, a > b ? a : b)
 CUDA_SIM_REDUX(min, a < b ? a : b)
+CUDA_SIM_REDUX(and, a& b)
+CUDA_SIM_REDUX(or, a | b)
+CUDA_SIM_REDUX(xor, a ^ b)
 
 inline int __syncthreads_count(bool holds) {
   cuda_sim::exchanged(cuda_sim::thread_number()) = holds;
