@@ -51,6 +51,7 @@ def test_a_function_of_several_kernels_runs_and_leaves_nothing_behind(tilelang):
         with pytest.raises(SimulatorFault, match="a row starts below zero") as caught:
             function(-1 - x, 0)
     assert caught.value.kind == "assertion"
+    assert "T.device_assert(" in caught.value.origin
     assert "driver.py" not in [frame.path.name for frame in caught.traceback]
     assert [dict(vars(owner)) for owner in owners] == before
     assert (function._kernel_cache, function.func.p1_cache) == ({}, {})
@@ -84,6 +85,33 @@ def test_a_race_names_both_lines_of_the_users_file(tilelang):
     assert code == "x[i] = 0"
     before = f"{__file__}:{int(place.removeprefix(f'{__file__}:')) - 1}"
     assert caught.value.detail == f"thread 1 writes x[1], which thread 0 reads at {before}, with no barrier between"
+
+
+@pytest.mark.backend("cuda-sim")
+def test_an_address_leads_to_its_tensor_and_its_bounds(tilelang):
+    import tilelang.language as T
+
+    @T.prim_func
+    def follow(table: T.Tensor((2,), T.ptr), target: T.ptr, n: T.int32):
+        y = T.make_tensor(target, (2, n), "float32")
+        with T.Kernel(2, threads=32) as row:
+            x = T.make_tensor(table[row], (n,), "float32")
+            y[row, T.get_thread_binding()] = x[T.get_thread_binding()]
+
+    first, second, short, y = torch.rand(32), torch.rand(40)[8:], torch.rand(31), torch.zeros(3, 32)
+    with ops.simulate("cuda"):
+        kernel = tilelang.compile(follow)
+        table = torch.tensor([first.data_ptr(), second.data_ptr()])
+        kernel(table, y[1].data_ptr(), 32)
+        assert torch.equal(y, torch.stack([torch.zeros(32), first, second]))
+        with pytest.raises(SimulatorFault, match=r"reads x\[31\] .* outside its 31 elements"):
+            kernel(torch.tensor([short.data_ptr()] * 2), y[1:], 32)
+        with pytest.raises(SimulatorFault, match="points into no tensor"):
+            kernel(torch.tensor([64, 64]), y[1:], 32)
+        with pytest.raises(ValueError, match=r"shape \(2, 32\), but .* only 128 bytes"):
+            kernel(table, y[2].data_ptr(), 32)
+        with pytest.raises(TypeError, match="must be a tensor or None, got int"):
+            kernel(table, 64, 32)
 
 
 @pytest.mark.level(1)

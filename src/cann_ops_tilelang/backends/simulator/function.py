@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 
-from cann_ops_tilelang.backends.simulator import host, signature
+from cann_ops_tilelang.backends.simulator import addresses, host, signature
 from cann_ops_tilelang.backends.simulator.driver import Program
 from cann_ops_tilelang.backends.simulator.fault import SimulatorFault
+
+_ASSERTED_AT = re.compile(r"\n  at (.+):(\d+) in .*")  # as TileLang ends the message of a device assertion
 
 
 class Function:
@@ -30,6 +32,7 @@ class Function:
         definition = getattr(prim_func.span, "line", None)
         first = min(lowering.origins, default=0)
         self._origins = {line: at for line, at in lowering.origins.items() if at[1] != definition or line == first}
+        self._makes_pointers = addresses.makes_pointers(prim_func)
         self._body = host.body_of(lowering.artifact.host_mod)
 
         parameters = signature.describe_parameters(prim_func)
@@ -53,7 +56,9 @@ class Function:
         return self
 
     def __call__(self, *arguments: Any, indirect: Sequence[torch.Tensor] = ()) -> Any:
-        values = signature.bind(self._inputs, arguments)
+        values = signature.bind(self._inputs, addresses.as_tensors(self._inputs, arguments))
+        if self._makes_pointers and not indirect:
+            indirect = addresses.pointed_to(arguments)
         values.update({output.name: signature.allocate(output, values) for output in self._outputs})
 
         def launch(entry: str, passed: Sequence[Any]) -> None:
@@ -79,12 +84,16 @@ class Function:
         origins = self._origins
         # A line that one of TileLang's own macros wrote, such as those of T.gemm, has no origin.
         if known := max((line for line in origins if line <= fault.line), default=0):
-            file, number = origins[known]
-            text = f"{file}:{number}: {linecache.getline(file, number).strip()}".removesuffix(": ")
-            fault.origin = text if known == fault.line else f"after {text}"
+            fault.origin = ("" if known == fault.line else "after ") + _quoted(*origins[known])
+        if place := _ASSERTED_AT.search(fault.detail):
+            fault.detail, fault.origin = fault.detail.replace(place[0], ""), _quoted(place[1], int(place[2]))
 
         def other_access(line: re.Match[str]) -> str:
             return "at {}:{}".format(*origins[int(line[1])]) if int(line[1]) in origins else line[0]
 
         fault.detail = re.sub(r"in line (\d+)", other_access, fault.detail)
         return fault.with_traceback(None)
+
+
+def _quoted(file: str, line: int) -> str:
+    return f"{file}:{line}: {linecache.getline(file, line).strip()}".removesuffix(": ")

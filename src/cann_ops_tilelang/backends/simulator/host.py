@@ -7,7 +7,7 @@ import torch
 
 from cann_ops_tilelang.backends.simulator import signature
 
-_TENSOR_MAP = "__tvm_tensormap_create_tiled"
+_TENSOR_MAP, _IM2COL_MAP = "__tvm_tensormap_create_tiled", "__tvm_tensormap_create_im2col"
 # They tune the device's cache, which changes no result.
 _HINTS = ("__tvm_cuda_stream_set_access_policy_window", "__tvm_cuda_stream_reset_access_policy_window")
 
@@ -78,6 +78,8 @@ class Host:
             fields = (self._value(argument) for argument in arguments[1:])
             numbers = [each.data_ptr() if isinstance(each, torch.Tensor) else each for each in fields]
             self.values[arguments[0].name] = torch.tensor(numbers, dtype=torch.int64, device="cpu")
+        elif name.value == _IM2COL_MAP:
+            raise NotImplementedError("the simulator does not model TMA's im2col mode")
         elif name.value not in _HINTS:
             self._launch(name.value, [self._value(argument) for argument in arguments])
 

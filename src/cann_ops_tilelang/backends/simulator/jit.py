@@ -148,7 +148,7 @@ def _compile(backend: str, original: Callable[..., Any], func: Any, out_idx: Any
         func.with_attr("tilelang_pass_configs", pass_configs), out_idx, target
     )
     settings = {"pass_configs": pass_configs, "compile_flags": options["compile_flags"]}
-    kernel = tilelang.JITKernel(func, target=function.lowering.artifact.target, from_database=True, **settings)
+    kernel = tilelang.JITKernel(func, out_idx, target=function.lowering.artifact.target, from_database=True, **settings)
     kernel.artifact, kernel.adapter, kernel.torch_function = function.lowering.artifact, _Adapter(function), function
     return kernel
 
@@ -161,6 +161,9 @@ class _Adapter:
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         return self.func(*arguments, **keywords)
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"the simulator takes the place of TileLang's launcher, and has no {name}")
 
     def get_kernel_source(self, kernel_only: bool = True) -> str:
         return self.func.lowering.artifact.kernel_source
