@@ -63,6 +63,7 @@ def pretended(backend: str) -> Iterator[None]:
             replace(torch.cuda, **device, get_device_name=lambda device=None: _H100.name)
             replace(torch.cuda, get_device_capability=lambda device=None: (9, 0))
             replace(torch.cuda, get_device_properties=lambda device=None: _H100)
+            replace(torch.cuda, mem_get_info=lambda device=None: (80 << 30, 80 << 30), set_device=lambda device: None)
             replace(torch.Tensor, cuda=lambda tensor, *_, **__: tensor.clone())
             compute_version = tilelang.contrib.nvcc.get_target_compute_version
             replace(

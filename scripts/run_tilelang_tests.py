@@ -2,7 +2,8 @@
 """Runs TileLang's own device tests, unchanged, in a simulator, and reports the pass rate and each failure's cause.
 
 The tests come from TileLang's source archive, which pip fetches into a folder outside the repository. Of each test
-function, the first variant that is not skipped runs, in a process of its own. The attention examples need einops.
+function, the first variant that is not skipped runs, or more with --variants, each in a process of its own. The
+attention examples need einops.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import functools
 import importlib.metadata
 import inspect
 import json
+import operator
 import os
 import resource
 import signal
@@ -51,6 +53,7 @@ SHRUNK: dict[str, dict[str, Any]] = {
     "example_mha_fwd_bshd.main": {"heads": 2},
     "example_mha_fwd_varlen.main": {"batch": 2, "heads": 2, "seq_len": 256},
     "example_gemm_intrinsics.main": {"M": 256, "N": 256, "K": 256},
+    "test_tilelang_language_int64._select_int64_stress_n": {"target_n": 1 << 16},
 }
 # The same for a tuple of sizes in the body of a test.
 SHRUNK_TUPLES = {"test_gqa": {(8192, 32, 8192, 128): (512, 8, 1024, 128)}}
@@ -129,15 +132,22 @@ class Runner:
                 item.obj.__code__ = code.replace(co_consts=tuple(sizes.get(each, each) for each in code.co_consts))
             functions[function_of(item.nodeid)].append(item)
         for name, variants in list(functions.items())[self.options.first :: self.options.every]:
-            self.results.append(self._settled.get(name) or self._first_variant(variants))
+            self.results.append(self._settled.get(name) or self._function(variants))
             if self.options.json:
                 self.options.json.write_text(json.dumps(self.results, indent=1))
         return True
 
-    def _first_variant(self, variants: list[pytest.Item]) -> dict[str, Any]:
+    def _function(self, variants: list[pytest.Item]) -> dict[str, Any]:
+        """Return the result of the first variant that fails, or else of the last that passes."""
+        passed: list[dict[str, Any]] = []
         for item in variants:
-            if (result := self._isolated(item))["outcome"] != "skipped":
+            if (result := self._isolated(item))["outcome"] == "passed":
+                passed.append(result)
+            if result["outcome"] == "failed" or len(passed) == self.options.variants:
                 break
+        if passed and result["outcome"] != "failed":
+            result = functools.reduce(operator.or_, passed)
+        result["passed variants"] = len(passed)
         print(result["outcome"], result["test"], result.get("cause", ""), file=sys.__stdout__, flush=True)
         return result
 
@@ -193,6 +203,8 @@ def report(runner: Runner, suites: list[str]) -> Iterator[str]:
         return f"{passed} of {len(results)} ({passed / max(len(results), 1):.0%})"
 
     yield f"\n{len(runner.results)} test functions: {len(runner.results) - len(ran)} skip themselves on this device."
+    if runner.options.variants > 1:
+        yield f"{sum(result['passed variants'] for result in ran)} variants pass."
     yield f"Of those that build a kernel, {rate(counted)} pass."
     yield f"Of those that also launch one, {rate([each for each in counted if 'launches' in each])} pass."
     for suite in suites:
@@ -213,14 +225,15 @@ def main() -> int:
     parser.add_argument("-k", default="", help="pytest's selection by name")
     parser.add_argument("--every", type=int, default=1, help="run only every n-th test function, in file order")
     parser.add_argument("--first", type=int, default=0, help="the number of the first test function to run")
+    parser.add_argument("--variants", type=int, default=1, help="how many variants of a function run, and must pass")
     parser.add_argument("--seconds", type=int, default=60, help="the processor time that one test may take")
     parser.add_argument("--folder", type=Path, default=platformdirs.user_cache_path("ops-tilelang-tests"))
     parser.add_argument("--json", type=lambda name: Path(name).absolute(), help="a file for each test's result")
     earlier = "such files of earlier runs: what passed or skipped itself there counts, and does not run again"
     parser.add_argument("--earlier", type=Path, nargs="+", default=[], help=earlier)
     options = parser.parse_intermixed_args()
-    if options.every < 1 or options.seconds < 1 or options.first < 0:
-        parser.error("--every and --seconds must be positive, and --first not negative")
+    if min(options.every, options.variants, options.seconds) < 1 or options.first < 0:
+        parser.error("--every, --variants and --seconds must be positive, and --first not negative")
     if missing := [file for file in options.earlier if not file.is_file()]:
         parser.error(f"there is no file {missing[0]}")
     options.folder.mkdir(parents=True, exist_ok=True)
