@@ -1,8 +1,11 @@
 import os
+import runpy
 import subprocess
 import sys
+from pathlib import Path
 
 import hypothesis
+import platformdirs
 import pytest
 import torch
 
@@ -97,3 +100,14 @@ def python():
         return subprocess.run(command, cwd=cwd, env=os.environ | environment, capture_output=True, text=True)
 
     return python
+
+
+@pytest.fixture(scope="session")
+def tilelang_sources():
+    """The folder with TileLang's tests and examples. `OPS_TILELANG_TILELANG_TESTS` names the one to fetch it into."""
+    scripts = Path(__file__).parents[1] / "scripts"
+    folder = Path(os.environ.get("OPS_TILELANG_TILELANG_TESTS") or platformdirs.user_cache_path("ops-tilelang-tests"))
+    folder.mkdir(parents=True, exist_ok=True)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(scripts)
+        return runpy.run_path(str(scripts / "run_tilelang_tests.py"))["fetch"](folder.absolute())
