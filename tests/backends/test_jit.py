@@ -157,6 +157,31 @@ def test_two_ascend_kernels_run_in_order(tilelang):
     assert [(launch.counts["cores"], launch.counts["ub_bytes"]) for launch in record.launches] == [(2, 256), (1, 512)]
 
 
+@pytest.mark.backend("ascend-sim")
+def test_an_ascend_fault_shows_the_users_line(tilelang):
+    import tilelang.ascend.language as T
+
+    @tilelang.jit
+    def square(x, mistake: T.int32):
+        x: T.Tensor((32, 32), "float16")
+        y = T.empty((60, 32), "float32")
+        with T.Kernel(2) as core:
+            tile, sums = T.alloc_l1((32, 32), "float16"), T.alloc_l0c((32, 32), "float32")
+            rows = T.alloc_shared((16, 32), "float32")
+            T.device_assert(mistake != 2)
+            T.copy(x, tile)
+            T.gemm(tile, tile, sums, transpose_B=True, clear_accum=mistake != 0)
+            T.dual_copy(sums, rows)
+            T.dual_copy(rows, y[core * (32 - mistake) : core * (32 - mistake) + 32, :])
+        return y
+
+    for mistake, code in enumerate(["T.gemm(", "T.dual_copy(rows, y", "T.device_assert("]):
+        with ops.simulate("ascend"), pytest.raises(SimulatorFault) as caught:
+            square(torch.ones(32, 32).half(), mistake)
+        assert caught.value.origin.startswith(__file__)
+        assert caught.value.origin.partition(": ")[2].startswith(code)
+
+
 @pytest.mark.level(2)
 def test_tilelang_may_be_imported_inside_the_block(python):
     code = """

@@ -9,6 +9,7 @@ import torch
 from cann_ops_tilelang import config
 from cann_ops_tilelang.backends import accelerator, locks
 from cann_ops_tilelang.backends.ascend import lowering
+from cann_ops_tilelang.backends.ascend.simulator import origins
 from cann_ops_tilelang.backends.ascend.simulator.program import Program
 from cann_ops_tilelang.backends.definition import Definition
 from cann_ops_tilelang.backends.simulator import signature
@@ -90,7 +91,7 @@ simulated_target = lowering.target
 def simulated_function(prim_func: Any, out_idx: int | Sequence[int] | None, target: Any) -> Function:
     """Lower a user's function to AscendC, also if `target` asks for PTO."""
     with locks.tilelang:
-        lowered = lowering.lower_function(prim_func, "ascend", signature.ORIGINS)
+        lowered = lowering.lower_function(prim_func, "ascend", signature.ORIGINS, origins.restorer())
     for each in lowered.kernels:
         each.require_buffers_fit()
     return Function(prim_func, out_idx, lowered, Program)

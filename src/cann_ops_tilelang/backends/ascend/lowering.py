@@ -76,7 +76,9 @@ def _lower(prim_func: Any, target_name: str) -> Lowered:
     return lower_function(prim_func, target_name, {}).only_kernel()
 
 
-def lower_function(prim_func: Any, target_name: str, pass_configs: Mapping[str, Any]) -> signature.Lowering[Lowered]:
+def lower_function(
+    prim_func: Any, target_name: str, pass_configs: Mapping[str, Any], *instruments: Any
+) -> signature.Lowering[Lowered]:
     """Lower a function of any number of kernels, without the cache."""
     recorder = ub_layout.LayoutRecorder(prim_func)
     # TileLang's scheduler starts hundreds of provers, each with large tables. Once glibc has seen a block of this size
@@ -93,7 +95,7 @@ def lower_function(prim_func: Any, target_name: str, pass_configs: Mapping[str, 
             cube_buffers=recorder.cube_buffers[generated.entry],
         )
 
-    return signature.lower(prim_func, target(target_name), pass_configs, complete, recorder.instrument())
+    return signature.lower(prim_func, target(target_name), pass_configs, complete, recorder.instrument(), *instruments)
 
 
 def target(name: str = "ascend") -> Any:

@@ -82,7 +82,7 @@ class Function:
     def _located(self, fault: SimulatorFault) -> SimulatorFault:
         """Add the line of the user's file, and drop the frames of the simulator, which say nothing about the kernel."""
         origins = self._origins
-        # A line that one of TileLang's own macros wrote, such as those of T.gemm, has no origin.
+        # A line that TileLang adds, such as a flag, has no origin.
         if known := max((line for line in origins if line <= fault.line), default=0):
             fault.origin = ("" if known == fault.line else "after ") + _quoted(*origins[known])
         if place := _ASSERTED_AT.search(fault.detail):

@@ -94,6 +94,7 @@ def _replace_names() -> None:
     redirect(sys.modules["tilelang.autotuner.tuner"].AutoTuneImpl, "__call__", _untuned)
     redirect(sys.modules["tilelang.backend.target"], "auto_detect_target", lambda backend, _: _target(backend))
     redirect(sys.modules["tilelang.cuda.target"], "_detect_torch_cuda_arch", _architecture)
+    redirect(sys.modules["tilelang.language.eager.builder"].Builder, "set_fileline", _unless_tilelangs)
     # Without a device or a toolkit, TileLang would drop `T.device_assert`.
     replace(importlib.import_module("tilelang.cuda.debug"), "_IS_CUDA_AVAILABLE", True)
     replace(importlib.import_module("tilelang.ascend.debug"), "_IS_ASCEND_AVAILABLE", True)
@@ -109,6 +110,12 @@ def _target(backend: str) -> Any:
 
 def _architecture(backend: str, original: Callable[[], str | None]) -> str | None:
     return str(_target(backend).attrs["arch"]) if backend == "cuda" else original()
+
+
+def _unless_tilelangs(backend: str, set_line: Callable[..., None], builder: Any, file: str, *place: Any) -> None:
+    """Let what TileLang's own macros write, such as `T.gemm`, keep the user's line, so that a fault can show it."""
+    if not file.startswith(sys.modules["tilelang"].__path__[0] + "/"):
+        set_line(builder, file, *place)
 
 
 def _on_twin(backend: str, method: Callable[..., Any], function: Any, /, *arguments: Any, **keywords: Any) -> Any:
