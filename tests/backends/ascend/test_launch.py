@@ -123,6 +123,8 @@ def test_simulate_kernel_allocates_outputs(sample):
     x = torch.linspace(-7, 7, 101).half()
     e5m2, packed = ascend.simulate_kernel(prim_func, [1, -1])(x)
     assert torch.equal(e5m2, x.to(torch.float8_e5m2).view(torch.uint8))
+    assert packed.dtype == torch.float4_e2m1fn_x2
+    packed = packed.view(torch.uint8)
     codes = torch.stack([packed & 15, packed >> 4 & 15], 1).flatten().long()
     magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
     grid = torch.cat([-magnitudes.flip(0), magnitudes])

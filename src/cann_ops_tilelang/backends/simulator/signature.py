@@ -47,7 +47,7 @@ _TORCH_DTYPES = {
     "bool": (torch.bool, torch.int8, torch.uint8),
     "custom[tfloat32]": (torch.float32,),
     "float8_e4m3": (torch.float8_e4m3fn,),
-    "float4_e2m1fn": (torch.int8, torch.uint8, torch.float4_e2m1fn_x2),
+    "float4_e2m1fn": (torch.float4_e2m1fn_x2, torch.int8, torch.uint8),
     "int4": (torch.int8, torch.uint8),
     "uint4": (torch.uint8, torch.int8),
 }
