@@ -93,6 +93,7 @@ FAULTS = {
         "more than 15 times",
     ),
     "copies into L1 overlap": (twice("copy"), "race", "right", "pipe barrier"),
+    "no clearing": (("multiply", "1, 0, 1)", "1, 0, 0)"), "undefined", "sums", r"adds to sums\[0\] .* never written"),
     "no layout": (without("layout"), "undefined", "right", "no layout"),
     "a load leaves L1's buffer": (("load a", "left, 0, 0", "left, 32, 0"), "bounds", "left", "MTE1 reads"),
     "a product leaves L0C's buffer": (("multiply", "16, 16, 16", "80, 16, 64"), "bounds", "sums", "M writes 20480"),
@@ -106,12 +107,12 @@ FAULTS = {
     ),
     "a quantizing fixpipe": (("hand out", "(float*)b", "(int8_t*)b"), "unmodelled", None, "from float32 to int8"),
     "a vector core multiplies": (("multiply", "IS_AIC", "IS_AIV"), "undefined", None, "a vector core has no pipe M"),
-    "the Cube overwrites a vector core's GM": (ending(TO_GM), "conflict", "y", "FIX of the Cube of core 0 writes"),
+    "the Cube overwrites a vector core's GM": (ending(TO_GM), "conflict", "y", "FIX of the Cube writes"),
+    "both vector cores store": (("store", "y + 512 * ", "y + 0 * "), "conflict", "y", "both vector cores of a block"),
     "a word before its flag": (ending(SS_EXCHANGE.format("")), "race", "words", "S .*SS .* between the cores"),
 }
 VARIANTS = {
     **{name: fault[0] for name, fault in FAULTS.items()},
-    "no clearing": ("multiply", "1, 0, 1)", "1, 0, 0)"),
     "words": ending(SS_EXCHANGE.format(SS_FLAG)),
 }
 
@@ -154,10 +155,6 @@ def test_a_fault_dumps_the_cubes_buffers(relay):
         relay("L0 before its load")
     place = caught.value.layout["tile_a"]
     assert caught.value.memory[place.start :][:512] == bytes(as_bytes(small_integers(16, 16).half()).tolist())
-
-
-def test_sums_start_poisoned(relay):
-    assert relay("no clearing")[0][:1024].view(torch.float32).isnan().all()
 
 
 def test_words_pass_through_ss(relay):
@@ -250,8 +247,8 @@ def test_a_pipelined_product_with_a_vector_epilogue(sample):
     counts = record.launches[0].counts
     assert (counts["gm_read_bytes"], counts["multiply_adds"]) == (2 * 200 * (96 + 3 * 64), 96 * 256 * 64)
 
-    sample("doubled_product")(a.bfloat16(), b.bfloat16(), y, -1)
-    assert y.isnan().all()
+    with pytest.raises(SimulatorFault, match="clear_accum is missing"):
+        sample("doubled_product")(a.bfloat16(), b.bfloat16(), y, -1)
 
 
 @pytest.mark.level(2)

@@ -110,12 +110,20 @@ ARRIVE, WAIT = "asc_sync_inter_arrive(PIPE_MTE3, 0);", "asc_sync_inter_wait(PIPE
 FETCH_NEIGHBOUR = "asc_copy_gm2ub_align(b, y + 256 * (1 - block_idx), 1, 256, 0, 0, 0, {}, 0, 0);"
 OWN_ROW = "256 * block_idx"
 THREADS = "run_threads(cce::dim3(64), [](void*) {{ {} }}, nullptr);"
+OWN_BYTE, NEXT_BYTE, FIRST_BYTE = "ub_base()[threadIdx.x]", "ub_base()[threadIdx.x + 1]", "ub_base()[0]"
+
+
+def exchange(between, other=NEXT_BYTE):
+    return THREADS.format(f"write_ubuf({OWN_BYTE}) = 1; {between} read_ubuf({other});")
+
 
 # The lines of a kernel on two cores, and the fault's kind, buffer and a part of its detail.
 SNIPPETS = {
     "copy past a buffer": ([load("a + 896")], "bounds", "a", r"MTE2 writes 256 bytes at a\[896\]"),
     "scalar past UB": (["b[1024] = 1;"], "bounds", "b", r"S writes 1 bytes at b\[1024\] \(UB offset 2048\)"),
     "scalar past a tensor": (["a[0] = x[1024];"], "bounds", "x", r"S reads 1 bytes at x\[1024\]"),
+    "past a local array": (["float own[4];", "own[step + 4] = 1;"], "bounds", "own", r"own\[4\] .* of 4 elements"),
+    "a pair past a local array": (["float own[3];", "*(float2*)(own + 2) = {};"], "bounds", "own", r"own\[2\]"),
     "scalar read too early": ([load(), "b[0] = a[5];"], "race", "a", r"S reads a\[5\] .* MTE2 .* in line 8"),
     "overlapping copies in": ([load(), load("a + 224")], "race", "a", r"a\[224\] .* pipe barrier"),
     "overlapping copies out": ([store(), store("b", 255)], "race", "y", r"y\[255\].* pipe barrier"),
@@ -151,6 +159,20 @@ SNIPPETS = {
         mock.ANY,
         r"\(on thread 9\)",
     ),
+    "threads with no barrier": ([exchange("")], "race", "a", r"writes a\[1\] .* thread 0 reads .*\(on thread 1\)"),
+    "a warp's barrier between warps": ([exchange("asc_activemask();")], "race", "a", r"a\[32\] .* thread 31 reads"),
+    "threads write different values": (
+        [THREADS.format(f"write_ubuf({FIRST_BYTE}) = threadIdx.x / 40;")],
+        "race",
+        "a",
+        r"writes a\[0\] .*\(on thread 40\)",
+    ),
+    "a thread reads a running total": (
+        [THREADS.format("int* total = (int*)ub_base(); asc_atomic_add(total, 1); read_ubuf(*total);")],
+        "race",
+        "a",
+        "updates .* thread 0 reads",
+    ),
     "one core stays away": ([f"if (block_idx == 0) {ARRIVE}", WAIT], "deadlock", None, "only 1 of 2 cores"),
     "one thread stays away": ([THREADS.format("if (threadIdx.x) asc_syncthreads();")], "deadlock", None, "63 of 64"),
     "threads diverge": (
@@ -176,6 +198,15 @@ def test_fault_in_snippet(ascendc, tensors, body, kind, buffer, detail):
     assert (caught.value.kind, caught.value.buffer) == (kind, buffer)
 
 
+def test_threads_may_share_what_is_ordered_equal_or_atomic(ascendc, tensors):
+    in_warp = exchange("asc_activemask();", "ub_base()[threadIdx.x ^ 1]")
+    shared = f"write_ubuf({FIRST_BYTE}) = 7; asc_atomic_add((int*)ub_base() + 1, 1);"
+    ascendc([exchange("asc_syncthreads();"), in_warp, THREADS.format(shared), "asc_sync();", store()]).run(
+        [*tensors, 0]
+    )
+    assert tensors[1][:8].tolist() == [7, 1, 1, 1, 65, 1, 1, 1]
+
+
 def test_mutexes_and_a_barrier_order_two_cores(ascendc, tensors):
     x, y = tensors
     x[256:512] = 7
@@ -191,6 +222,7 @@ def test_mutexes_and_a_barrier_order_two_cores(ascendc, tensors):
 def test_registers_and_local_arrays_start_poisoned(ascendc, tensors):
     vector = ["vector_u8 unset;", "vsts_norm(unset, a, 0, asc_create_mask_b8(PAT_ALL));"]
     body = ["vector_part(a, b, 0);", "asc_sync();", store(), "uint8_t local[4];", "y[256] = local[3];"]
+    body += ["float largest;", "half least;", "y[257] = max(largest, 1.f) == 1 || min(least, half(1)) == 1;"]
     zeroed = ["for (int i = 0; i < 256; ++i) a[i] = 0;", "asc_sync();"]
     ascendc([*zeroed, *body], vector).run([*tensors, 0])
     assert tensors[1][:258].tolist() == [*[0xFF] * 257, 0]

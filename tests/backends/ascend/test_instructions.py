@@ -112,6 +112,16 @@ CASES = {
     "masked block maxima": unary(
         "vcgmax", I16, lambda a: padded(torch.tensor([a[:5].max(), *[-32768] * 7]).short(), 128), FIVE
     ),
+    "merging the bits of floats": (
+        after(f"auto x = {first(F16)}; ::vxor(x, x, {second(F16)}, {FIVE}, MODE_MERGING);", "x"),
+        I16,
+        lambda a, b: a ^ b * (LANE[:128] < 5),
+    ),
+    "merging a multiple in bf16": (
+        after(f"auto x = {first(BF16)}; ::vmuls(x, x, bfloat16_t(2), {FIVE}, MODE_MERGING);", "x"),
+        BF16,
+        lambda a, b: a + a * (LANE[:128] < 5),
+    ),
     "merging": (
         f"[&] {{ auto x = {first(I16)}; ::vadds(x, x, 3, {FIVE}, MODE_MERGING); return x; }}()",
         I16,
@@ -193,6 +203,12 @@ CASES = {
     ),
     "squeeze": (f"vsqz({first(I16)}, {THIRDS}, MODE_STORED)", I16, lambda a, b: padded(a[::3], 128)),
     "count lanes before": (f"vusqz<int16_t>({THIRDS})", I16, lambda a, b: ((LANE[:128] + 2) // 3).short()),
+    "count down": ("vci<int16_t>(10, DEC_ORDER)", I16, lambda a, b: (137 - LANE[:128]).short()),
+    "cast a pair of integers": (
+        after(f"auto x = {first(I32)}; *(uint2*)&x = (uint2)((int2*)&x)[1];", "x"),
+        I32,
+        lambda a, b: torch.cat([a[2:4], a[2:]]),
+    ),
     "gather blocks": (
         f"vgatherb(a, [&] {{ auto i = vmuls(vci<int32_t>(1, INC_ORDER), 64, {ALL}, {ZEROING}); "
         "return (vector_u32&)i; }(), update_mask_b32(3))",

@@ -93,6 +93,7 @@ struct UnitFlag {
 struct AiCore {
   // Unoptimised code keeps every register of an unrolled vector function on the stack.
   simulator::TaskGroup tasks{64 << 20};
+  Time started;
   Core cores[kUnits];
   std::map<std::tuple<Scope, Unit, Unit, int>, std::deque<Flag>> signals;  // by sender, receiver and number
   std::map<size_t, UnitFlag> unit_flags;                                   // by fractal

@@ -105,8 +105,8 @@ void multiply_matrices(const Product& product, uint8_t* c) {
       const Number* left = &a[row / kFractalRows * k * kFractalRows + row % kFractalRows];
       HostVector totals[kParts] = {};
       for (size_t step = 0; step < k; ++step) {
-        for (int part = 0; part < kParts; ++part)
-          totals[part] += left[step * kFractalRows] * right[step * kParts + part];
+        const Number factor = left[step * kFractalRows];
+        for (int part = 0; part < kParts; ++part) totals[part] += factor * right[step * kParts + part];
       }
       for (int lane = 0; lane < kSumColumns; ++lane) {
         sums[lane] = (product.from_zero ? 0 : sums[lane]) + Sum(totals[lane / kLanes][lane % kLanes]);
@@ -134,6 +134,10 @@ void run_product(const char* name, Address c, Address a, Address b, int64_t m, i
   l0c.require_alignment(begin, kSumFractalBytes);
   const size_t bytes = product.m * product.n * sizeof(float);
   l0c.require_in_buffer(Access::kWrite, PIPE_M, begin, bytes);
+  if (!from_zero && !l0c.is_written(begin, begin + bytes)) {
+    fail("undefined", l0c.buffer_at(begin), "the product adds to %s, which was never written: clear_accum is missing",
+         l0c.place(begin).c_str());
+  }
   pass_unit_flags(PIPE_M, unit_flag, begin, bytes);
   uint8_t* sums = l0c.access(Access::kWrite, PIPE_M, begin, bytes);
   ++outcome->matrix_instructions;

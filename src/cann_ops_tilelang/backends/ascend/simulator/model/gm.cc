@@ -2,6 +2,7 @@
 
 #include "lanes.h"
 #include "signals.h"
+#include "thread_races.h"
 
 namespace ascend_sim {
 namespace {
@@ -20,18 +21,6 @@ std::vector<Clock> gm_clocks;              // what accesses knew to be complete.
 std::map<uint64_t, GmAccess> last_writes;  // disjoint, by their end
 std::vector<GmAccess> gm_reads;            // with the atomic updates, which conflict with the same accesses
 
-const char* gm_verb(Access access) {
-  return access == Access::kRead ? "reads" : access == Access::kWrite ? "writes" : "updates";
-}
-
-const Region* nearest_tensor(uint64_t address) {
-  const auto distance = [&](const Region& tensor) {
-    return address < tensor.begin ? tensor.begin - address : address < tensor.end() ? 0 : address - tensor.end() + 1;
-  };
-  const auto closer = [&](const Region& a, const Region& b) { return distance(a) < distance(b); };
-  return gm_tensors.empty() ? nullptr : &*std::min_element(gm_tensors.begin(), gm_tensors.end(), closer);
-}
-
 void require_in_tensor(const GmAccess& range) {
   for (const Region& tensor : gm_tensors) {
     if (tensor.begin <= range.begin && range.begin <= range.end && range.end <= tensor.end()) return;
@@ -39,7 +28,7 @@ void require_in_tensor(const GmAccess& range) {
   const Region* tensor = nearest_tensor(range.begin);
   if (!tensor) fail("bounds", "", "the kernel accesses GM, but was given no tensor");
   fail("bounds", tensor->name, "%s %s %zu bytes at %s, but the tensor spans %zu elements",
-       kPipeNames[range.agent % kPipes], gm_verb(range.access), size_t(range.end - range.begin),
+       kPipeNames[range.agent % kPipes], verb_of(range.access), size_t(range.end - range.begin),
        element_of(*tensor, range.begin - tensor->begin).c_str(), size_t(8 * tensor->size / tensor->element_bits));
 }
 
@@ -66,14 +55,16 @@ bool is_ordered(const GmAccess& earlier, const GmAccess& later) {
   const uint64_t address = std::max(access.begin, write.begin);
   const Region& tensor = *nearest_tensor(address);
   const char* missing = access.block != write.block    ? "barrier"
-                        : !is_same_core(access, write) ? "flag between the cores"
+                        : !is_same_core(access, write) ? "cross-core flag"
                         : access.agent != write.agent  ? "flag"
                                                        : "pipe barrier";
-  const std::string part = grid.is_mixed() ? kUnitNames[write.agent / kPipes] + std::string(" of ") : "";
+  const std::string block = "core " + std::to_string(write.block), unit = kUnitNames[write.agent / kPipes];
+  const std::string writer = !grid.is_mixed() ? block : access.block == write.block ? unit : unit + " of " + block;
+  const bool is_repeated = access.block == write.block && !is_same_core(access, write) && access.line == write.line;
   fail(is_same_core(access, write) ? "race" : "conflict", tensor.name,
-       "%s %s %s, which %s of %score %d writes in line %d with no %s between", kPipeNames[access.agent % kPipes],
-       gm_verb(access.access), element_of(tensor, address - tensor.begin).c_str(), kPipeNames[write.agent % kPipes],
-       part.c_str(), write.block, write.line, missing);
+       "%s %s %s, which %s of %s writes in line %d, with no %s between%s", kPipeNames[access.agent % kPipes],
+       verb_of(access.access), element_of(tensor, address - tensor.begin).c_str(), kPipeNames[write.agent % kPipes],
+       writer.c_str(), write.line, missing, is_repeated ? "; both vector cores of a block run this line" : "");
 }
 
 void record_write(const GmAccess& write) {
@@ -111,6 +102,14 @@ void place_tensors(std::span<const Region> tensors) {
   last_writes.clear();
   gm_clocks = {};
   gm_reads = {};
+}
+
+const Region* nearest_tensor(uint64_t address) {
+  const auto distance = [&](const Region& tensor) {
+    return address < tensor.begin ? tensor.begin - address : address < tensor.end() ? 0 : address - tensor.end() + 1;
+  };
+  const auto closer = [&](const Region& a, const Region& b) { return distance(a) < distance(b); };
+  return gm_tensors.empty() ? nullptr : &*std::min_element(gm_tensors.begin(), gm_tensors.end(), closer);
 }
 
 void check_gm(Access access, pipe_t pipe, const void* address, size_t bytes) {
@@ -159,6 +158,7 @@ void check_gm_element(Access access, const void* address, size_t bytes, size_t a
     fail("alignment", tensor.name, "%s is not at a multiple of %zu bytes",
          element_of(tensor, at - tensor.begin).c_str(), alignment);
   }
+  check_between_threads(access, address, bytes);
 }
 
 }  // namespace ascend_sim

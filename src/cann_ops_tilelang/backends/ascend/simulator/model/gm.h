@@ -9,6 +9,9 @@ inline constexpr int64_t kMaxGmStride = (int64_t{1} << 40) - 1;
 
 void place_tensors(std::span<const Region> tensors);
 
+// Returns null if the launch has no tensors.
+const Region* nearest_tensor(uint64_t address);
+
 // Counts the bytes. Faults unless they lie in one tensor and are ordered after the last write to them.
 void check_gm(Access access, pipe_t pipe, const void* address, size_t bytes);
 

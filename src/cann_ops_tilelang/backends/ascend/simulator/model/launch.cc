@@ -69,7 +69,7 @@ class Launch {
   }
 
   void start_block() {
-    ++now;
+    ai_core->started = ++now;
     for (int unit = 0; unit < grid.vector_cores; ++unit) {
       start_core(Unit(unit));
       ai_core->ub[unit].poison();
@@ -118,6 +118,10 @@ std::string element_of(const Region& region, ptrdiff_t offset) {
 }
 
 void assertion_failed(const char* message) { fail("assertion", "", "%s", message); }
+
+void left_local_array(const char* name, ptrdiff_t index, size_t size) {
+  fail("bounds", name, "an access at %s[%td] leaves the local array of %zu elements", name, index, size);
+}
 
 void unmodelled(const char* what) { fail("unmodelled", "", "%s is not modelled", what); }
 

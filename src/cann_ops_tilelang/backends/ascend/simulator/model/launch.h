@@ -33,6 +33,10 @@ inline bool runs_in_order(pipe_t pipe) { return pipe == PIPE_S || pipe == PIPE_V
 // Ends the launch. `kind` is that of SimulatorFault, and `buffer` may be empty.
 [[noreturn, gnu::format(printf, 3, 4)]] void fail(const char* kind, const std::string& buffer, const char* format, ...);
 
+inline const char* verb_of(Access access) {
+  return access == Access::kRead ? "reads" : access == Access::kWrite ? "writes" : "updates";
+}
+
 // Returns a text such as "x[12]" for the element `offset` bytes from the start of a tensor or a buffer.
 std::string element_of(const Region& region, ptrdiff_t offset);
 

@@ -44,8 +44,6 @@ struct Plan {
 Plan plans[kSpaces] = {{"UB", kUbBytes},   {"L1", 512 << 10}, {"L0A", 64 << 10},   {"L0B", 64 << 10},
                        {"L0C", 256 << 10}, {"SS", 3 << 10},   {"L0A_MX", 4 << 10}, {"L0B_MX", 4 << 10}};
 
-const char* verb(Access access) { return access == Access::kRead ? "reads" : "writes"; }
-
 }  // namespace
 
 void place_buffers(std::span<const Region> buffers) {
@@ -87,6 +85,11 @@ std::string Memory::place(ptrdiff_t offset) const {
 
 size_t Memory::version_end(size_t offset) const { return plans[space_].bounds[offset / kBlockBytes].version_end; }
 
+bool Memory::is_written(size_t begin, size_t end) const {
+  const auto wrote = [=](const Visitor& one) { return one.writes.first_after(begin, end, ai_core->started) != end; };
+  return std::any_of(visitors_.begin(), visitors_.end(), wrote);
+}
+
 void Memory::require_alignment(ptrdiff_t offset, size_t alignment) const {
   if (offset & (alignment - 1)) {
     fail("alignment", buffer_at(offset), "%s is not at a multiple of %zu bytes", place(offset).c_str(), alignment);
@@ -102,8 +105,8 @@ void Memory::require_range(ptrdiff_t offset, const char* what, int64_t value, in
 void Memory::require_in_buffer(Access access, pipe_t pipe, size_t offset, size_t bytes) const {
   const auto& bounds = plans[space_].bounds;
   if (offset / kBlockBytes >= bounds.size() || offset + bytes > bounds[offset / kBlockBytes].buffer_end) {
-    fail("bounds", buffer_at(offset), "%s %s %zu bytes at %s, which leaves the buffer", kPipeNames[pipe], verb(access),
-         bytes, place(offset).c_str());
+    fail("bounds", buffer_at(offset), "%s %s %zu bytes at %s, which leaves the buffer", kPipeNames[pipe],
+         verb_of(access), bytes, place(offset).c_str());
   }
 }
 
@@ -117,7 +120,7 @@ void Memory::require_after(Access access, pipe_t pipe, Access earlier, const Vis
                        : pipe == PIPE_V                   ? "mem_bar(VST_VLD)"
                                                           : "pipe barrier";
   fail("race", buffer_at(at), "%s %s %s while %s still %s it in line %d: a %s is missing", kPipeNames[pipe],
-       verb(access), place(at).c_str(), name_of(other.agent).c_str(), verb(earlier), log.line_at(at), remedy);
+       verb_of(access), place(at).c_str(), name_of(other.agent).c_str(), verb_of(earlier), log.line_at(at), remedy);
 }
 
 void Memory::record(Access access, pipe_t pipe, size_t begin, size_t end) {

@@ -50,6 +50,9 @@ class Memory {
   // Returns the end of the version of a buffer that holds an offset.
   size_t version_end(size_t offset) const;
 
+  // Tells whether the running block has written any of these bytes.
+  bool is_written(size_t begin, size_t end) const;
+
   void require_alignment(ptrdiff_t offset, size_t alignment) const;
   void require_range(ptrdiff_t offset, const char* what, int64_t value, int64_t limit) const;
   void require_in_buffer(Access access, pipe_t pipe, size_t offset, size_t bytes) const;

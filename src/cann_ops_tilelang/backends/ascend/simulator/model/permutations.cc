@@ -62,6 +62,11 @@ void asc_arange(Out dst, Scalar first) {
   });
 }
 
+void asc_arange_descend(Out dst, Scalar last) {
+  asc_arange(dst, last);
+  move_lanes(dst, dst.bytes, [&](int lane) { return lanes_of(dst.type) - 1 - lane; });
+}
+
 void asc_select(Out dst, In a, In b, Mask mask) {
   start_instruction(__func__, kMovable & ~types({Type::e8m0}), a.type);
   const int width = width_of(a.type), count = lanes_of(a.type);

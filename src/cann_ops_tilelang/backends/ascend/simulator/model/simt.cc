@@ -1,6 +1,7 @@
 // SIMT vector functions. Each thread runs until it ends or meets others at a barrier or a warp operation.
 #include "gm.h"
 #include "simt_api/asc_simt.h"
+#include "thread_races.h"
 #include "ub.h"
 
 namespace ascend_sim {
@@ -53,6 +54,7 @@ void run_threads(cce::dim3 extent, void (*thread)(void*), void* closure) {
   if (count > kMaxThreads) fail("undefined", "", "%u SIMT threads are more than %u", count, kMaxThreads);
   const VectorFunction vector_function;
   outcome->simt_threads += count;
+  forget_thread_accesses();
   all_threads = {.running = int(count)};
   warps.assign((count + kWarpSize - 1) / kWarpSize, {});
   for (uint32_t number = 0; number < count; ++number) ++warps[number / kWarpSize].meeting.running;
@@ -60,15 +62,23 @@ void run_threads(cce::dim3 extent, void (*thread)(void*), void* closure) {
     running_thread = number;
     threadIdx = {number % extent.x, number / extent.x % extent.y, number / extent.x / extent.y};
     thread(closure);
+    check_last_write();
     warps[number / kWarpSize].meeting.leave();
   });
   running_thread = -1;
 }
 
-void asc_syncthreads() { meet(all_threads, "asc_syncthreads"); }
+void asc_syncthreads() {
+  check_last_write();
+  if (all_threads.waiting + 1 == all_threads.running) forget_thread_accesses();
+  meet(all_threads, "asc_syncthreads");
+}
+
+int warp_round() { return warps[running_thread / kWarpSize].meeting.round; }
 
 const WarpValues& exchange_bits(uint64_t bits, int& lane) {
   if (running_thread < 0) fail("undefined", "", "only a SIMT function has warps");
+  check_last_write();
   Warp& warp = warps[running_thread / kWarpSize];
   WarpValues& round = warp.rounds[warp.meeting.round % 2];
   lane = running_thread % kWarpSize;
@@ -90,7 +100,7 @@ uint32_t asc_ballot(bool vote) {
 }
 
 void check_atomic(const void* address, size_t bytes) {
-  const bool in_ub = size_t(static_cast<const uint8_t*>(address) - ub_base()) < kUbBytes;
+  const bool in_ub = is_in_ub(address);
   if (in_ub && bytes > 4) unmodelled("a 64-bit atomic on UB");
   (in_ub ? check_ub_element : check_gm_element)(Access::kAtomic, address, bytes, bytes);
 }

@@ -1,5 +1,7 @@
 #include "ub.h"
 
+#include "thread_races.h"
+
 namespace ascend_sim {
 namespace {
 
@@ -75,6 +77,7 @@ void check_ub_element(Access access, const void* address, size_t bytes, size_t a
   if (core->scalar_pipe == PIPE_S) issue(PIPE_S);
   require_ub_alignment(address, alignment);
   check_ub(access, core->scalar_pipe, address, bytes);
+  check_between_threads(access, address, bytes);
 }
 
 }  // namespace ascend_sim

@@ -8,6 +8,10 @@ namespace ascend_sim {
 // Faults on the Cube, which has none.
 Memory& own_ub();
 
+inline bool is_in_ub(const void* address) {
+  return size_t(static_cast<const uint8_t*>(address) - ub_base()) < kUbBytes;
+}
+
 std::string ub_buffer_name(const void* address);
 
 void require_ub_alignment(const void* address, size_t alignment);

@@ -83,14 +83,15 @@ void asc_store_dev(T* address, T value) {
   write_gm(*address) = value;
 }
 
+// Poison wins, so that a minimum or maximum that was never started comes out wrong.
 template <typename A, typename B>
 auto min(A a, B b) {
-  return a < b ? a : b;
+  return a < b || is_poison(a) ? a : b;
 }
 
 template <typename A, typename B>
 auto max(A a, B b) {
-  return a > b ? a : b;
+  return a > b || is_poison(a) ? a : b;
 }
 
 }  // namespace ascend_sim

@@ -35,6 +35,7 @@ bool is_on_cube();
 uint8_t* ub_base();
 uint8_t* ssbuf_base();
 [[noreturn]] void assertion_failed(const char* message);
+[[noreturn]] void left_local_array(const char* name, ptrdiff_t index, size_t size);
 [[noreturn]] void unmodelled(const char* what);
 
 // While one of these lives, the core runs on its vector pipe.
@@ -57,6 +58,11 @@ void check_ss_element(Access access, const void* address, size_t bytes);
 
 // Makes a float that was never assigned NaN.
 inline void poison(void* variable, size_t bytes) { __builtin_memset(variable, 0xff, bytes); }
+
+bool is_poison(auto value) {
+  const uint64_t poisoned = -1;
+  return value != value && !__builtin_memcmp(&value, &poisoned, sizeof value);
+}
 
 template <typename T>
 T& read_ubuf(T& element) {
@@ -92,6 +98,14 @@ template <typename T>
 T& write_ssbuf(volatile T& element) {
   check_ss_element(Access::kWrite, const_cast<T*>(&element), sizeof(T));
   return const_cast<T&>(element);
+}
+
+// The array is on the host's stack, so an access beyond it could end the process.
+template <typename Element, size_t kSize, typename T>
+T& in_local_array(const Element (&array)[kSize], const char* name, T& part) {
+  const ptrdiff_t index = reinterpret_cast<const Element*>(&part) - array;
+  if (index < 0 || index * sizeof(Element) + sizeof(T) > sizeof array) left_local_array(name, index, kSize);
+  return part;
 }
 
 template <typename T>

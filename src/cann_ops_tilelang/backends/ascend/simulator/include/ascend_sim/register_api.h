@@ -204,6 +204,7 @@ void asc_duplicate_scalar(Out dst, Scalar value, Mask mask);
 void asc_duplicate(Out dst, In src, Mask mask);
 void asc_duplicate_highest(Out dst, In src, Mask mask);
 void asc_arange(Out dst, Scalar first);
+void asc_arange_descend(Out dst, Scalar last);
 void asc_select(Out dst, In a, In b, Mask mask);
 void asc_gather(Out dst, In src, In index);
 void asc_squeeze(Out dst, In src, Mask mask);

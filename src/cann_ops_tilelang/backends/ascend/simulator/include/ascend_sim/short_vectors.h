@@ -5,14 +5,34 @@
 
 namespace ascend_sim {
 
+// A cast of a whole vector may keep its bits or convert its elements. Between integers of one width, the two agree.
+template <typename To, typename From>
+To cast_whole(const From& vector) {
+  using Element = decltype(vector.x);
+  using Target = decltype(To::x);
+  static_assert(std::is_integral_v<Element> && std::is_integral_v<Target> && sizeof(To) == sizeof(From),
+                "a cast of a short vector between integers and floats, or two widths, is not modelled");
+  return *reinterpret_cast<const To*>(&vector);
+}
+
 template <typename T>
 struct alignas(2 * sizeof(T)) Pair {
   T x, y;
+
+  template <typename U>
+  explicit operator Pair<U>() const {
+    return cast_whole<Pair<U>>(*this);
+  }
 };
 
 template <typename T>
 struct alignas(4 * sizeof(T)) Quad {
   T x, y, z, w;
+
+  template <typename U>
+  explicit operator Quad<U>() const {
+    return cast_whole<Quad<U>>(*this);
+  }
 };
 
 #define ASCEND_SIM_OPERATOR(op)                                          \
@@ -36,6 +56,16 @@ ASCEND_SIM_OPERATOR(<<)
 ASCEND_SIM_OPERATOR(>>)
 
 #undef ASCEND_SIM_OPERATOR
+
+template <typename T>
+Pair<T> operator~(Pair<T> a) {
+  return {T(~a.x), T(~a.y)};
+}
+
+template <typename T>
+Quad<T> operator~(Quad<T> a) {
+  return {T(~a.x), T(~a.y), T(~a.z), T(~a.w)};
+}
 
 #define ASCEND_SIM_VECTORS(name, T)                          \
   using name##2 = Pair<T>;                                   \
