@@ -7,37 +7,54 @@ import pytest
 import torch
 
 from cann_ops_tilelang import lightning_indexer, nn, sparse_attention_forward
+from cann_ops_tilelang.evaluation.case import map_tensors
 from cann_ops_tilelang.evaluation.compare import diff
 from cann_ops_tilelang.nn.reference import sparse_attention as plain
 
 from ..gradients import assert_all_close, assert_matches_float64, leaves, results_and_gradients
 
 
-def inputs(tokens=5, heads=3, size=40, rows=11, dtype=torch.float32):
+def inputs(tokens=5, heads=3, size=40, rows=11, dtype=torch.float32, device="cpu"):
     q, kv = torch.randn(2, tokens, heads, size), torch.randn(2, rows, size)
-    return {"q": q.to(dtype), "kv": kv.to(dtype), "sinks": torch.randn(heads)}
+    return {"q": q.to(device, dtype), "kv": kv.to(device, dtype), "sinks": torch.randn(heads).to(device)}
 
 
-def test_known_values():
+def on(device, arguments):
+    return map_tensors(lambda _, tensor: tensor.to(device), arguments)
+
+
+def test_known_values(device):
     """The scores are 0 and ln 2, the second row is named twice, and the sink is ln 3."""
     q, kv = torch.tensor([math.log(2), 0]).view(1, 1, 1, 2), torch.tensor([[[0.0, 8], [1, 0]]])
-    out, lse = sparse_attention_forward(
-        q, kv, torch.tensor([[[1, -1, 0, -(2**40), 1]]]), torch.tensor([math.log(3)]), scale=1
+    arguments = q, kv, torch.tensor([[[1, -1, 0, -(2**40), 1]]]), torch.tensor([math.log(3)])
+    results = sparse_attention_forward(*(each.to(device) for each in arguments), scale=1)
+    torch.testing.assert_close(
+        torch.cat([each.flatten().cpu() for each in results]), torch.tensor([0.5, 1, math.log(8)])
     )
-    torch.testing.assert_close((out.flatten(), lse.flatten()), (torch.tensor([0.5, 1]), torch.tensor([math.log(8)])))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.level(1))])
 @pytest.mark.parametrize("is_fused", [False, True])
-def test_gradients_match_float64(dtype, is_fused):
-    options = {"indices": torch.randint(-3, 11, (2, 40, 90))}
-    options |= {"cos_sin": torch.randn(2, 40, 6), "norm_eps": 0.3, "scale": 0.1} if is_fused else {}
-    assert_matches_float64(partial(nn.sparse_attention, **options), partial(plain, **options), inputs(40, dtype=dtype))
+def test_gradients_match_float64(dtype, is_fused, device):
+    options = {"indices": torch.randint(-3, 11, (2, 12, 90))}
+    options |= {"cos_sin": torch.randn(2, 12, 6), "norm_eps": 0.3, "scale": 0.1} if is_fused else {}
+    functions = partial(nn.sparse_attention, **on(device, options)), partial(plain, **options)
+    assert_matches_float64(*functions, inputs(12, dtype=dtype), device)
+
+
+@pytest.mark.level(1)
+def test_gradients_of_deepseek_v4_with_sharp_scores_in_bf16(device):
+    """The scores' deviation is 4.5, which magnifies an accelerator's rounding of the rotated queries."""
+    angles = torch.rand(2, 1, 32) * 2 * math.pi
+    options = {"indices": torch.randint(700, (2, 1, 640)), "cos_sin": torch.cat([angles.cos(), angles.sin()], -1)}
+    options |= {"norm_eps": 1e-6, "scale": 0.2}
+    functions = partial(nn.sparse_attention, **on(device, options)), partial(plain, **options)
+    assert_matches_float64(*functions, inputs(1, 64, 512, 700, torch.bfloat16), device)
 
 
 @pytest.mark.parametrize("has_sinks", [False, True])
-def test_a_query_with_no_slot_gives_zeros_and_gets_zeros(has_sinks):
-    given, indices = inputs(), torch.randint(11, (2, 5, 4))
+def test_a_query_with_no_slot_gives_zeros_and_gets_zeros(has_sinks, device):
+    given, indices = inputs(device=device), torch.randint(11, (2, 5, 4)).to(device)
     indices[:, 2], given["q"][:, 2] = -1, torch.nan
     sinks = given.pop("sinks").requires_grad_()
     q, kv = leaves(given).values()
@@ -48,31 +65,30 @@ def test_a_query_with_no_slot_gives_zeros_and_gets_zeros(has_sinks):
     assert all(each.isfinite().all() for each in grads)
 
 
-def test_rows_that_are_not_named_may_hold_nan(assert_same):
-    given, indices = inputs(), torch.randint(-1, 5, (2, 5, 7)) * 2 + 1
+def test_rows_that_are_not_named_may_hold_nan(assert_same, device):
+    given, indices = inputs(device=device), torch.randint(-1, 5, (2, 5, 7)).to(device) * 2 + 1
     attend = partial(nn.sparse_attention, indices=indices)
     expected = results_and_gradients(attend, leaves(given))
     given["kv"][:, ::2] = torch.nan
     assert_same(results_and_gradients(attend, leaves(given)).values(), expected.values())
 
 
-def test_a_row_of_nan_reaches_only_the_queries_that_name_it():
-    given, indices = inputs(), torch.arange(5)[None, :, None].expand(2, -1, 2) + torch.arange(2)
+def test_a_row_of_nan_reaches_only_the_queries_that_name_it(device):
+    given, indices = inputs(device=device), torch.arange(5)[None, :, None].expand(2, -1, 2) + torch.arange(2)
     given["kv"][0, 3] = torch.nan
-    assert nn.sparse_attention(indices=indices, **given).isnan().flatten(2).any(2).nonzero().tolist() == [
-        [0, 2],
-        [0, 3],
-    ]
+    out = nn.sparse_attention(indices=indices.to(device), **given)
+    assert out.isnan().flatten(2).any(2).nonzero().tolist() == [[0, 2], [0, 3]]
 
 
 @pytest.mark.parametrize("sign", [1, -1])
 @pytest.mark.parametrize("sink", [None, -torch.inf, 1e4])
-def test_large_scores_do_not_overflow(sign, sink):
-    """The scores are whole numbers near ±10⁴, and the highest comes in the second chunk."""
+def test_large_scores_do_not_overflow(sign, sink, device):
+    """The scores are whole numbers near ±10⁴, and the highest is not in the first chunk."""
     kv = torch.stack([torch.full((100,), 1e4 * sign), torch.arange(100.0) % 90], -1)[None]
     given = {"q": torch.ones(1, 1, 1, 2), "kv": kv, "indices": torch.arange(100).view(1, 1, -1), "scale": 1}
     given["sinks"] = None if sink is None else torch.tensor([sink])
-    torch.testing.assert_close(nn.sparse_attention(**given), plain(**given | {"q": given["q"].double()}).float())
+    expected = plain(**given | {"q": given["q"].double()}).float()
+    torch.testing.assert_close(nn.sparse_attention(**on(device, given)).cpu(), expected)
 
 
 def test_a_querys_bits_depend_on_neither_its_neighbours_nor_its_empty_slots(assert_same):
@@ -106,35 +122,35 @@ def test_bad_arguments_are_refused():
         attend(indices=indices, cos_sin=torch.ones(2, 5, 2, requires_grad=True)).sum().backward()
 
 
-def choose(scores, k, count=None):
+def choose(device, scores, k, count=None):
     """Give the indexer these scores, as the difference of two heads."""
     keys = torch.tensor(scores, dtype=torch.bfloat16).view(1, -1, 1)
     q, weights = torch.tensor([1, -1], dtype=torch.bfloat16).view(1, 1, 2, 1), torch.tensor([[[1.0, -1]]])
-    return (
-        lightning_indexer(q, weights, keys, torch.tensor([[len(scores) if count is None else count]]), k)
-        .flatten()
-        .tolist()
-    )
+    counts = torch.tensor([[len(scores) if count is None else count]])
+    return lightning_indexer(*(each.to(device) for each in (q, weights, keys, counts)), k).flatten().tolist()
 
 
-def test_the_indexer_takes_the_best_and_of_equals_the_first():
-    assert choose([1, 5, 3, 5, 3, 3], 3) == [1, 2, 3]
-    assert choose([-3, -0.0, 0, -1, -2], 3) == [1, 2, 3]
-    assert choose([0, 0, -0.0, 0], 2) == [0, 1]
-    assert choose([1, torch.inf, 2, torch.nan], 1) == [3]
-    assert choose([-torch.inf, 1, -torch.inf], 2) == [0, 1]
-    assert choose([1, 2, 3, 9], 2, count=3) == [1, 2]
-    assert choose([1, 2, 3], 4, count=2) == [0, 1, -1, -1]
+def test_the_indexer_takes_the_best_and_of_equals_the_first(device):
+    assert choose(device, [1, 5, 3, 5, 3, 3], 3) == [1, 2, 3]
+    assert choose(device, [-3, -0.0, 0, -1, -2], 3) == [1, 2, 3]
+    assert choose(device, [0, 0, -0.0, 0], 2) == [0, 1]
+    assert choose(device, [1, torch.inf, 2, torch.nan], 1) == [3]
+    assert choose(device, [-torch.inf, 1, -torch.inf], 2) == [0, 1]
+    assert choose(device, [1, 2, 3, 9], 2, count=3) == [1, 2]
+    assert choose(device, [1, 2, 3], 4, count=2) == [0, 1, -1, -1]
+
+
+def test_the_cpu_refuses_a_count_beyond_the_keys():
     with pytest.raises(ValueError, match="counts must have entries from 0 to 3, got 4"):
-        choose([1, 2, 3], 2, count=4)
+        choose("cpu", [1, 2, 3], 2, count=4)
 
 
-def test_the_indexers_choice_among_real_numbers_is_the_best_but_for_rounding():
+def test_the_indexers_choice_among_real_numbers_is_the_best_but_for_rounding(device):
     q, weights, keys = torch.randn(2, 30, 13, 70).bfloat16(), torch.randn(2, 30, 13), torch.randn(2, 700, 70).bfloat16()
     scores = torch.einsum(
         "bshc,bsh->bsc", torch.einsum("bshd,bcd->bshc", q.double(), keys.double()).relu(), weights.double()
     )
-    chosen = lightning_indexer(q, weights, keys, torch.full((2, 30), 700), 50)
+    chosen = lightning_indexer(*(each.to(device) for each in (q, weights, keys, torch.full((2, 30), 700))), 50).cpu()
     assert (chosen.diff() > 0).all()
     assert diff(scores.gather(2, chosen.long()).sort(descending=True).values, scores.topk(50).values) < 1e-12
 

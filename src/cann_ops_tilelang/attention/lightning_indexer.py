@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from cann_ops_tilelang.attention.ascend import lightning_indexer as ascend
 from cann_ops_tilelang.attention.cpu import lightning_indexer as cpu
 from cann_ops_tilelang.attention.cuda import lightning_indexer as cuda
 from cann_ops_tilelang.attention.operands import WIDEST_HEAD
@@ -11,7 +12,7 @@ from cann_ops_tilelang.runtime.indices import require_between
 
 INDEXER_HEAD_SIZE = Limit("head size", cpu=WIDEST_HEAD, ascend=256, cuda=256)
 
-_choose = Launchers(cpu=cpu.choose, cuda=cuda.choose)
+_choose = Launchers(cpu=cpu.choose, ascend=ascend.choose, cuda=cuda.choose)
 
 
 def lightning_indexer(q: Tensor, weights: Tensor, keys: Tensor, counts: Tensor, k: int) -> Tensor:

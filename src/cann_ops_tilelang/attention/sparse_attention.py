@@ -5,6 +5,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from cann_ops_tilelang.attention.ascend import sparse_attention as ascend
+from cann_ops_tilelang.attention.ascend import sparse_attention_backward as ascend_backward
 from cann_ops_tilelang.attention.cpu import sparse_attention as cpu
 from cann_ops_tilelang.attention.cpu import sparse_attention_backward as cpu_backward
 from cann_ops_tilelang.attention.cuda import sparse_attention as cuda
@@ -15,8 +17,8 @@ from cann_ops_tilelang.runtime.indices import require_values
 
 HEAD_SIZE = Limit("head size", cpu=WIDEST_HEAD, ascend=512, cuda=512)
 
-_forward = Launchers(cpu=cpu.forward, cuda=cuda.forward)
-_backward = Launchers(cpu=cpu_backward.backward, cuda=cuda_backward.backward)
+_forward = Launchers(cpu=cpu.forward, ascend=ascend.forward, cuda=cuda.forward)
+_backward = Launchers(cpu=cpu_backward.backward, ascend=ascend_backward.backward, cuda=cuda_backward.backward)
 
 
 def sparse_attention_forward(

@@ -90,7 +90,7 @@ _CHECKS = [
 ]
 _V4: dict[str, Any] = {"heads": 64, "size": 512, "history": 640, "window": 128, "chosen": 512}
 
-_operator = partial(Operator, backends=["cpu", "cuda"], simulated_tokens=4)
+_operator = partial(Operator, simulated_tokens=4)
 _attention = partial(
     _operator,
     checks=_CHECKS,
@@ -99,9 +99,13 @@ _attention = partial(
         everywhere(tokens=64, **_V4),
         everywhere(tokens=64, **_V4, dtype="bf16"),
     ],
+    device_benchmarks=[
+        *(everywhere(tokens=528, **_V4 | {"heads": heads, "history": 4096}, dtype="bf16") for heads in (16, 64)),
+        everywhere(tokens=1, batch=64, **_V4, dtype="bf16"),
+    ],
     # DeepSeek-V4's heads: all of them, and their shares under tensor parallelism.
     warmup=lambda model: grid(tokens=[3], heads=[16, 32, 64], size=[512], dtype=model.activations),
-    limits=at_most("size", HEAD_SIZE, tokens=3)[::2],
+    limits=at_most("size", HEAD_SIZE, tokens=3),
     tolerance=1e-8,
     rounds_operands=True,
     dtype="fp32",
@@ -144,8 +148,9 @@ OPERATORS = [
             everywhere(tokens=256, heads=12, size=128, rows=256, k=32),
             everywhere(tokens=256, heads=64, size=128, rows=4096, k=512),
         ],
+        device_benchmarks=[everywhere(tokens=256, heads=64, size=128, rows=16384, k=512)],
         warmup=lambda model: grid(tokens=[3], size=[128], dtype=model.activations),
-        limits=at_most("size", INDEXER_HEAD_SIZE, tokens=3)[::2],
+        limits=at_most("size", INDEXER_HEAD_SIZE, tokens=3),
         formula=partial(reference.lightning_indexer, precision=torch.float32),
         results=["indices"],
         scratch=lambda arguments: (1 << 20) + 4 * arguments["keys"].numel(),

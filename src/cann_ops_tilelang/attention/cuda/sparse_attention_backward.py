@@ -22,7 +22,11 @@ _HEIGHT, _LENGTH = 2, 4  # the tiles of a warp there
 
 def backward(call: Call, *, operands: Operands, grad_out: Tensor, out: Tensor, lse: Tensor, grads: Gradients) -> None:
     shape = chunks.shape_of(out, layers=2)
-    kernels = by_query(shape), by_slot(out.dtype, shape.width), by_row(out.dtype, shape.width)
+
+    def launch_by_query(inputs: tiled.Inputs, slab: tiled.Slab) -> None:
+        by_query(shape)(*inputs, *slab)
+
+    kernels = launch_by_query, by_slot(out.dtype, shape.width), by_row(out.dtype, shape.width)
     tiled.backward(call, shape.tiling(call), kernels, operands, (grad_out, out, lse), grads)
 
 

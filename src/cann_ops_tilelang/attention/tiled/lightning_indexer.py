@@ -35,6 +35,6 @@ def choose(
         for first in range(0, tokens, length):
             own = slice(top, top + sequences), slice(first, first + length)
             scores = scratch[: batch - top, : tokens - first]
-            if rows > k:
+            if rows:
                 score_keys(q[own], weights[own], keys[own[0]], counts[own], scores, own_heads, k)
             keep_best(*(each.flatten(0, 1) for each in (scores, counts[own], indices[own])))

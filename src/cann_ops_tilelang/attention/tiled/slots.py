@@ -26,13 +26,17 @@ class Slots(NamedTuple):
     """How many chunks reach up to the last slot that is not empty."""
 
 
+def padded_slots(indices: Tensor, chunk: int) -> int:
+    """Return how many slots a query has for the kernels."""
+    return round_up(max(indices.shape[2], 1), chunk)
+
+
 def arrange(indices: Tensor, rows: int, chunk: int, window: int, run: int) -> Slots:
     """Return int32 slots, in whole chunks, for sequences of so many `rows`."""
-    batch, _, slots = indices.shape
-    slots, device = round_up(max(slots, 1), chunk), indices.device
+    batch, slots, device = len(indices), padded_slots(indices, chunk), indices.device
     window = min(window, slots)
     starts = torch.arange(batch, device=device)[:, None, None] * rows
-    named = padded(indices.int().where((indices >= 0) & (indices <= rows - 1), EMPTY), slots, value=EMPTY)
+    named = padded(indices.int().where((indices >= 0) & (indices < rows), EMPTY), slots, value=EMPTY)
     if window:
         named[..., :window] = _by_residue(named[..., :window])
     named = (named + starts.int()).where(named >= 0, EMPTY).flatten(0, 1)

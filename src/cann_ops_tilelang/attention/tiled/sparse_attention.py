@@ -13,7 +13,7 @@ from torch import Tensor
 
 from cann_ops_tilelang.attention.operands import Gradients, Operands
 from cann_ops_tilelang.attention.tiled.padding import padded, round_up, width_of
-from cann_ops_tilelang.attention.tiled.slots import Slots, arrange
+from cann_ops_tilelang.attention.tiled.slots import arrange, padded_slots
 from cann_ops_tilelang.runtime import Call
 
 Launch = Callable[..., None]
@@ -33,22 +33,43 @@ class Tiling(NamedTuple):
     cores: int
 
 
-class _Inputs(NamedTuple):
-    """What the forward and `by_query` both take first."""
+class Inputs(NamedTuple):
+    """What the forward and `by_query` both take, padded and with one axis for all queries."""
 
     q: Tensor
     kv: Tensor
-    slots: Slots
+    fetches: Tensor
+    counts: Tensor
+    """Of each query's chunks."""
     sinks: Tensor
     angles: Tensor
     """For each pair of columns its cosine and its sine. A single row serves all queries."""
-    scalars: tuple[int, int, float, float, int]
-    """The heads and the head size without padding, the scale, `norm_eps` or -1, and the queries of a run."""
+    real_heads: int
+    size: int
+    scale: float
+    norm_eps: float
+    """Negative without a norm."""
+    run: int
 
-    def of(self, queries: slice) -> tuple[Tensor | float, ...]:
-        angles = self.angles[queries] if len(self.angles) > 1 else self.angles
-        slots = self.slots.fetches[queries], self.slots.chunks[queries]
-        return self.q[queries], self.kv, *slots, self.sinks, angles, *self.scalars
+    def of(self, own: slice) -> "Inputs":
+        """Return those of some queries."""
+        angles = self.angles[own] if len(self.angles) > 1 else self.angles
+        return self._replace(q=self.q[own], fetches=self.fetches[own], counts=self.counts[own], angles=angles)
+
+
+class Slab(NamedTuple):
+    """What else `by_query` reads, and then what it writes."""
+
+    grad_out: Tensor
+    out: Tensor
+    lse: Tensor
+    weights: Tensor
+    """Two rows for each head: the gradients of its scores, and its weights."""
+    factors: Tensor
+    """What those multiply, in the same order: the rotated head, and the rotated gradient of its result."""
+    grad_q: Tensor
+    pulls: Tensor
+    """The terms of the gradient of the sinks."""
 
 
 def forward(call: Call, tiling: Tiling, attend: Launch, operands: Operands, out: Tensor, lse: Tensor) -> None:
@@ -56,9 +77,9 @@ def forward(call: Call, tiling: Tiling, attend: Launch, operands: Operands, out:
     if not (tasks := batch * tokens * -(-heads // tiling.heads)):
         return
     waves = -(-tasks // (tiling.cores * _LONGEST_RUN))
-    inputs = _inputs(operands, tiling, -(-tasks // (tiling.cores * waves)))
+    inputs, _ = _prepared(operands, tiling, -(-tasks // (tiling.cores * waves)))
     results = _room_for(call, out, inputs.q.shape), _room_for(call, lse, inputs.q.shape[:2])
-    attend(*inputs.of(slice(None)), *results)
+    attend(*inputs, *results)
     for result, room in zip((out, lse), results, strict=True):
         _fill(result, room)
 
@@ -66,7 +87,7 @@ def forward(call: Call, tiling: Tiling, attend: Launch, operands: Operands, out:
 def backward(
     call: Call,
     tiling: Tiling,
-    kernels: tuple[Launch, Launch, Launch],
+    kernels: tuple[Callable[[Inputs, Slab], None], Launch, Launch],
     operands: Operands,
     given: tuple[Tensor, Tensor, Tensor],
     grads: Gradients,
@@ -78,14 +99,14 @@ def backward(
         grads.sinks.zero_()
         return
     heads, width = round_up(own_heads, tiling.heads), width_of(grads.q)
-    slots = round_up(max(operands.indices.shape[2], 1), tiling.chunk)
+    slots = padded_slots(operands.indices, tiling.chunk)
     shapes = (2 * heads, slots), (2 * heads, width), (slots, width)
     most = max(_SLAB_BYTES // (dtype.itemsize * sum(height * length for height, length in shapes)), 1)
     runs = min(max(tiling.cores * tiling.heads // heads, 1), most)  # of a slab, so that each core has one task
     run = min(-(-queries // runs), most // runs)
     slab = min(runs * run, queries)
 
-    inputs, (by_query, by_slot, by_row) = _inputs(operands, tiling, run), kernels
+    (inputs, slot_rows), (by_query, by_slot, by_row) = _prepared(operands, tiling, run), kernels
     grad_out, out = (padded(each, heads, width).flatten(0, 1) for each in given[:2])
     lse, grad_q = padded(given[2], heads).flatten(0, 1), _room_for(call, grads.q, inputs.q.shape)
     pulls, sums = call.empty(lse.shape, torch.float32), call.zeros((batch * rows, width), torch.float32)
@@ -93,11 +114,11 @@ def backward(
     for first in range(0, queries, slab):
         own = slice(first, min(first + slab, queries))
         weights, factors, terms = (each[: own.stop - first] for each in scratch)
-        by_query(*inputs.of(own), grad_out[own], out[own], lse[own], weights, factors, grad_q[own], pulls[own])
+        by_query(inputs.of(own), Slab(grad_out[own], out[own], lse[own], weights, factors, grad_q[own], pulls[own]))
         if rows:
-            by_slot(weights, factors, inputs.slots.chunks[own], terms)
+            by_slot(weights, factors, inputs.counts[own], terms)
             top, end = first // tokens * rows, -(-own.stop // tokens) * rows
-            named, order = inputs.slots.rows[own].flatten().sort(stable=True)
+            named, order = slot_rows[own].flatten().sort(stable=True)
             numbers = torch.arange(top, end + 1, dtype=torch.int32, device=call.device)
             starts = torch.searchsorted(named, numbers, out_int32=True)
             by_row(terms.flatten(0, 1), order.int(), starts, sums[top:end])
@@ -110,7 +131,8 @@ def backward(
         torch.sum(pulls[:, :own_heads], 0, out=grads.sinks)
 
 
-def _inputs(operands: Operands, tiling: Tiling, run: int) -> _Inputs:
+def _prepared(operands: Operands, tiling: Tiling, run: int) -> tuple[Inputs, Tensor]:
+    """Return the inputs, and the row that each slot names."""
     q, kv, indices, sinks, cos_sin, scale, norm_eps = operands
     (_, _, own_heads, size), width = q.shape, width_of(q)
     heads = round_up(own_heads, tiling.heads)
@@ -120,14 +142,10 @@ def _inputs(operands: Operands, tiling: Tiling, run: int) -> _Inputs:
         angles[:, (size - cos_sin.shape[2]) // 2 : size // 2] = cos_sin.flatten(0, 1).unflatten(1, (2, -1)).mT
     # A sink is the first score. Without one, the lowest number stands there until a key displaces it.
     sinks = angles.new_full((heads,), -_LARGEST) if sinks is None else padded(sinks.clamp(-_LARGEST, _LARGEST), heads)
-    return _Inputs(
-        padded(q, heads, width).flatten(0, 1),
-        padded(kv, max(kv.shape[1], 1), width).flatten(0, 1),
-        arrange(indices, kv.shape[1], tiling.chunk, tiling.window, run),
-        sinks,
-        angles.flatten(1),
-        (own_heads, size, scale, -1.0 if norm_eps is None else norm_eps, run),
-    )
+    slots = arrange(indices, kv.shape[1], tiling.chunk, tiling.window, run)
+    q, kv = padded(q, heads, width).flatten(0, 1), padded(kv, max(kv.shape[1], 1), width).flatten(0, 1)
+    scalars = own_heads, size, scale, -1.0 if norm_eps is None else norm_eps, run
+    return Inputs(q, kv, slots.fetches, slots.chunks, sinks, angles.flatten(1), *scalars), slots.rows
 
 
 def _room_for(call: Call, result: Tensor, shape: torch.Size) -> Tensor:
