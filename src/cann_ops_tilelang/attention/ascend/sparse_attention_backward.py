@@ -36,8 +36,8 @@ def backward(call: Call, *, operands: Operands, grad_out: Tensor, out: Tensor, l
         numbers = call.empty((len(q), 4, q.shape[1]), torch.float32)
         given = q, slab.grad_out, slab.out, slab.lse, counts, sinks, angles, real_heads, size, norm_eps
         by_head(shape.dtype, shape.width, shape.half)(call.cores, *given, slab.factors, numbers, slab.pulls)
-        given = q, kv, fetches, counts, angles, slab.factors, numbers, size, scale, run
-        by_query(shape)(blank, *given, slab.weights, slab.grad_q)
+        taken = q, kv, fetches, counts, angles, slab.factors, numbers, size, scale, run
+        by_query(shape)(blank, *taken, slab.weights, slab.grad_q)
 
     kernels = (
         launch_by_query,

@@ -100,7 +100,10 @@ _attention = partial(
         everywhere(tokens=64, **_V4, dtype="bf16"),
     ],
     device_benchmarks=[
-        *(everywhere(tokens=528, **_V4 | {"heads": heads, "history": 4096}, dtype="bf16") for heads in (16, 64)),
+        *(
+            everywhere("dense", tokens=528, **_V4 | {"heads": heads, "history": 4096}, dtype="bf16")
+            for heads in (16, 64)
+        ),
         everywhere(tokens=1, batch=64, **_V4, dtype="bf16"),
     ],
     # DeepSeek-V4's heads: all of them, and their shares under tensor parallelism.
