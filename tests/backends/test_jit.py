@@ -163,21 +163,28 @@ def test_an_ascend_fault_shows_the_users_line(tilelang):
 
     @tilelang.jit
     def square(x, mistake: T.int32):
-        x: T.Tensor((32, 32), "float16")
-        y = T.empty((60, 32), "float32")
+        x: T.Tensor((64, 32), "float16")
+        y = T.empty((120, 64), "float32")
         with T.Kernel(2) as core:
-            tile, sums = T.alloc_l1((32, 32), "float16"), T.alloc_l0c((32, 32), "float32")
-            rows = T.alloc_shared((16, 32), "float32")
+            tile, sums = T.alloc_l1((64, 32), "float16"), T.alloc_l0c((64, 64), "float32")
+            rows = T.alloc_shared((32, 64), "float32")
             T.device_assert(mistake != 2)
             T.copy(x, tile)
             T.gemm(tile, tile, sums, transpose_B=True, clear_accum=mistake != 0)
             T.dual_copy(sums, rows)
-            T.dual_copy(rows, y[core * (32 - mistake) : core * (32 - mistake) + 32, :])
+            with T.SimdVF():
+                for i, j in T.Parallel(32, 64):
+                    rows[i, j] = rows[i, j] + 1
+                if mistake != 3:
+                    T.simd.mem_bar("VST_VLD")
+                for row, column in T.Parallel(32, 64):
+                    rows[row, column] = rows[row, column] * 2
+            T.dual_copy(rows, y[core * (64 - mistake) : core * (64 - mistake) + 64, :])
         return y
 
-    for mistake, code in enumerate(["T.gemm(", "T.dual_copy(rows, y", "T.device_assert("]):
+    for mistake, code in enumerate(["T.gemm(", "T.dual_copy(rows, y", "T.device_assert(", "for row, column"]):
         with ops.simulate("ascend"), pytest.raises(SimulatorFault) as caught:
-            square(torch.ones(32, 32).half(), mistake)
+            square(torch.ones(64, 32).half(), mistake)
         assert caught.value.origin.startswith(__file__)
         assert caught.value.origin.partition(": ")[2].startswith(code)
 

@@ -6,18 +6,15 @@ from typing import Any
 
 import torch
 
-from cann_ops_tilelang.backends.simulator import signature
+from cann_ops_tilelang.backends.simulator import signature, tir
 
 _ADDRESS_DTYPES = torch.int64, torch.uint64
 
 
 def makes_pointers(prim_func: Any) -> bool:
     """Tell whether a function turns an integer into a pointer, as `T.make_tensor` does with an entry of a table."""
-    from tilelang import tvm
-
-    calls: list[Any] = []
-    tvm.tirx.stmt_functor.ir_transform(prim_func.body, None, calls.append, ["tirx.Call"])
-    return any(call.dtype == "handle" and getattr(call.op, "name", None) == "tirx.reinterpret" for call in calls)
+    calls = tir.nodes(prim_func.body, "Call")
+    return any(call.dtype == "handle" and tir.operation(call) == "tirx.reinterpret" for call in calls)
 
 
 def pointed_to(arguments: Sequence[Any]) -> list[torch.Tensor]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from cann_ops_tilelang.backends.simulator import signature
+from cann_ops_tilelang.backends.simulator import signature, tir
 
 _TENSOR_MAP, _IM2COL_MAP = "__tvm_tensormap_create_tiled", "__tvm_tensormap_create_im2col"
 # They tune the device's cache, which changes no result.
@@ -52,7 +52,7 @@ class Host:
                     self.values[statement.loop_var.name] = index
                     self.run(statement.body)
             case "Bind":
-                if _operation(statement.value) != "tirx.tvm_stack_alloca":  # the room for a tensor map
+                if tir.operation(statement.value) != "tirx.tvm_stack_alloca":  # the room for a tensor map
                     self.values[statement.var.name] = self._value(statement.value)
             case "AllocBuffer":
                 buffer = statement.buffer
@@ -67,8 +67,8 @@ class Host:
                 raise NotImplementedError(f"the simulator does not model a {kind} outside T.Kernel")
 
     def _evaluate(self, call: Any) -> None:
-        operation = _operation(call)
-        if operation in (None, "tirx.ret"):
+        operation = tir.operation(call)
+        if operation in ("", "tirx.ret"):
             return
         if operation != "tirx.tvm_call_packed":
             raise NotImplementedError(f"the simulator does not model {operation} outside T.Kernel")
@@ -84,11 +84,7 @@ class Host:
             self._launch(name.value, [self._value(argument) for argument in arguments])
 
     def _value(self, expression: Any) -> Any:
-        if _operation(expression) == "tirx.handle_add_byte_offset":
+        if tir.operation(expression) == "tirx.handle_add_byte_offset":
             base, offset = map(self._value, expression.args)
             return (base.data_ptr() if isinstance(base, torch.Tensor) else base) + offset
         return signature.evaluate(signature.describe(expression), self.values)
-
-
-def _operation(expression: Any) -> str | None:
-    return getattr(getattr(expression, "op", None), "name", None)

@@ -18,8 +18,8 @@ _ACCESS = re.compile(
     + rf"""
     | \(\((?:volatile\ )?__(?P<cast>{_SPACE})__\ [\w:]+\ ?\*\)\w+\)\[  # ((__ubuf__ float*)name)[
     | \*\(__(?P<vector>{_SPACE})__\ [\w:]+\ ?\*\)\(                    # *(__gm__ float2*)(
-    | \*\([\w:]+\*\)\((?P<local>\w+)\ \+                              # *(float2*)(name +
-    | \b(?P<name>\w+)\[                                                 # name[
+    | \*\([\w:]+\*\)\((?P<local>\w+)\ \+                               # *(float2*)(name +
+    | \b(?P<name>\w+)\[                                                # name[
     """,
     re.VERBOSE,
 )

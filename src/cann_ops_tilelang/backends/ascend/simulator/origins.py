@@ -3,8 +3,15 @@
 import difflib
 from typing import Any
 
-# They rewrite copies, and scalar stores to GM. Each new statement names the buffers of the old, and stays in its place.
-_FORGETFUL_PASSES = ("RewriteDualCopy", "InsertOOBPadding", "MarkScalarDcacheBypass")
+from cann_ops_tilelang.backends.simulator import tir
+
+# The passes, and the kinds of statement that each rebuilds. A new statement has the place and the buffers of the old.
+_REBUILT = {
+    "tl.RewriteDualCopy": ["Evaluate"],
+    "tl.AscendInsertOOBPadding": ["Evaluate"],
+    "tl.AscendSimdVFLowerParallel": ["Evaluate", "For"],
+    "tl.MarkScalarDcacheBypass": ["Evaluate", "BufferStore"],
+}
 
 
 def restorer() -> Any:
@@ -14,13 +21,13 @@ def restorer() -> Any:
     @tvm.instrument.pass_instrument
     class Restorer:
         def run_before_pass(self, module: Any, info: Any) -> None:
-            if info.name.endswith(_FORGETFUL_PASSES):
-                self.before = _statements(module)
+            if info.name in _REBUILT:
+                self.before = _statements(module, _REBUILT[info.name])
 
         def run_after_pass(self, module: Any, info: Any) -> None:
-            if not info.name.endswith(_FORGETFUL_PASSES):
+            if info.name not in _REBUILT:
                 return
-            after = _statements(module)
+            after = _statements(module, _REBUILT[info.name])
             matcher = difflib.SequenceMatcher(None, [*map(_buffers, self.before)], [*map(_buffers, after)], False)
             for old, new, count in matcher.get_matching_blocks():
                 for source, target in zip(self.before[old : old + count], after[new : new + count], strict=True):
@@ -29,18 +36,11 @@ def restorer() -> Any:
     return Restorer()
 
 
-def _statements(module: Any) -> list[Any]:
-    from tilelang import tvm
-
-    found: list[Any] = []
-    for function in module.functions.values():
-        tvm.tirx.stmt_functor.ir_transform(function.body, None, found.append, ["tirx.Evaluate", "tirx.BufferStore"])
-    return found
+def _statements(module: Any, kinds: list[str]) -> list[Any]:
+    """Return those of these kinds, without SIMD instructions, which take the line of their loop."""
+    found = (node for function in module.functions.values() for node in tir.nodes(function.body, *kinds))
+    return [node for node in found if not tir.operation(getattr(node, "value", None)).startswith("tl.simd.")]
 
 
 def _buffers(statement: Any) -> frozenset[str]:
-    from tilelang import tvm
-
-    accesses: list[Any] = []
-    tvm.tirx.stmt_functor.ir_transform(statement, None, accesses.append, ["tirx.BufferLoad", "tirx.BufferStore"])
-    return frozenset(access.buffer.name for access in accesses)
+    return frozenset(access.buffer.name for access in tir.nodes(statement, "BufferLoad", "BufferStore"))
