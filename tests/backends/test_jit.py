@@ -119,9 +119,7 @@ def test_an_address_leads_to_its_tensor_and_its_bounds(tilelang):
 def test_a_tuned_function_takes_its_first_configuration_or_the_callers(tilelang):
     import tilelang.language as T
 
-    @tilelang.autotune(configs=[{"threads": 32}, {"threads": 64}])
-    @tilelang.jit
-    def fill(threads=128):
+    def build(threads=128):
         @T.prim_func
         def fill(y: T.Tensor((128,), "float32")):
             with T.Kernel(1, threads=threads):
@@ -129,7 +127,12 @@ def test_a_tuned_function_takes_its_first_configuration_or_the_callers(tilelang)
 
         return fill
 
-    with ops.simulate("cuda"):
+    configs = [{"threads": 32}, {"threads": 64}]
+    fill = tilelang.autotune(configs=configs)(tilelang.jit(build))
+    with ops.simulate("cuda") as record:
+        result = tilelang.autotuner.AutoTuner.from_kernel(build, configs).set_compile_args(out_idx=[0]).run()
+        assert torch.equal(result.kernel(), torch.ones(128))
+        assert (result.config, result.latency, record.launches[0].counts["threads"]) == (configs[0], None, 32)
         assert "__launch_bounds__(32," in fill().get_kernel_source()
         assert "__launch_bounds__(64," in fill(threads=64).get_kernel_source()
     assert fill._tuner_cache == {}

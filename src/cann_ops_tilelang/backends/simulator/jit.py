@@ -91,7 +91,9 @@ def _replace_names() -> None:
     redirect(jit, "cached", _compile)
     redirect(jit.JITImpl, "__call__", _on_twin)
     redirect(jit.JITImpl, "compile", _on_twin)
-    redirect(sys.modules["tilelang.autotuner.tuner"].AutoTuneImpl, "__call__", _untuned)
+    tuner = sys.modules["tilelang.autotuner.tuner"]
+    redirect(tuner.AutoTuneImpl, "__call__", _untuned)
+    redirect(tuner.AutoTuner, "run", _first_result)
     redirect(sys.modules["tilelang.backend.target"], "auto_detect_target", lambda backend, _: _target(backend))
     redirect(sys.modules["tilelang.cuda.target"], "_detect_torch_cuda_arch", _architecture)
     redirect(sys.modules["tilelang.language.eager.builder"].Builder, "set_fileline", _unless_tilelangs)
@@ -139,6 +141,15 @@ def _untuned(backend: str, original: Callable[..., Any], tuned: Any, /, *argumen
         if pass_configs:
             function = dataclasses.replace(function, pass_configs={**(function.pass_configs or {}), **pass_configs})
     return (function.compile if wants_kernel else function)(*arguments, **keywords)
+
+
+def _first_result(backend: str, original: Callable[..., Any], tuner: Any, /, *_: Any, **__: Any) -> Any:
+    """The same for an `AutoTuner` that is used directly. Its result has no latency."""
+    module = sys.modules["tilelang.autotuner.tuner"]
+    first = dict(tuner.configs[0])
+    pass_configs = first.pop("pass_configs", None)
+    kernel = tuner._default_compile(**first, **{module._PASS_CONFIGS_KEY: pass_configs})
+    return module.AutotuneResult(config=first, libcode=kernel.get_kernel_source(), func=kernel.prim_func, kernel=kernel)
 
 
 def _compile(backend: str, original: Callable[..., Any], func: Any, out_idx: Any, **options: Any) -> Any:
