@@ -143,6 +143,17 @@ def test_lanes_that_have_ended_are_not_waited_for(run_body):
         run_body("int own; if (threadIdx.x < 16) tl::ptx_ldmatrix_x1(staged, &own);")
 
 
+def test_a_barrier_of_some_lanes_orders_only_those(run_body):
+    body = """staged[threadIdx.x] = threadIdx.x + 1;
+    if (threadIdx.x >= 4) return;
+    __syncwarp({});
+    y[threadIdx.x] = staged[threadIdx.x ^ {}];"""
+    assert run_body(body.format(15, 1))[0, :4].tolist() == [2, 1, 4, 3]
+    for mask in ("15", "~0u"):
+        with pytest.raises(SimulatorFault, match="no barrier between"):
+            run_body(f"if (blockIdx.x) {{\n{body.format(mask, 4)}\n }}", rows=2)
+
+
 def test_the_active_lanes_are_those_at_the_same_line(run_body):
     y = run_body(
         """__syncthreads();

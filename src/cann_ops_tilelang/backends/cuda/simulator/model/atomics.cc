@@ -98,9 +98,9 @@ bool is_handed_over(int actor, uint32_t time) {
 }
 
 void forget_releases() {
-  releases = {};
-  acquires = {};
-  last_releases = {};
+  releases.clear();
+  acquires.clear();
+  last_releases.clear();
 }
 
 }  // namespace cuda_sim

@@ -49,8 +49,10 @@ void enter_block(int64_t number, Resident& resident) {
   blockIdx = {uint(number % gridDim.x), uint(plane % gridDim.y), uint(plane / gridDim.y)};
   grid->running = &resident;
   start_block();
-  for (auto reset : {reset_barriers, reset_copies, reset_mbarriers, reset_threads, reset_tma, reset_warpgroups})
+  for (auto reset :
+       {reset_barriers, reset_copies, reset_mbarriers, reset_threads, reset_tma, reset_warpgroups, reset_warps}) {
     reset();
+  }
 }
 
 // Returns whether this was the last of `expected` to come. It then has to start the next round.

@@ -28,6 +28,7 @@ void reset_mbarriers();
 void reset_threads();
 void reset_tma();
 void reset_warpgroups();
+void reset_warps();
 
 // grid.cc
 extern int64_t block_number;
@@ -44,14 +45,7 @@ void run_threads(simulator::TaskGroup& group, bool backwards, const std::functio
 // The same among the tasks of another group: the blocks.
 [[nodiscard]] bool wait_in(simulator::TaskGroup& group, const std::function<bool()>& ready);
 
-// The lanes in `mask` that have not ended meet at an instruction, each with its `part` in it. One gets the parts by
-// lane, and does the work of all before any goes on. The others get null.
-void* const* meet_in_warp(const char* instruction, uint mask, void* part);
-
-// Those that were at the running thread's last meeting.
-uint lanes_met();
-
-// The same for four whole warps.
-void* const* meet_in_warpgroup(const char* instruction, void* part);
+// Whether a thread waits for something that is not yet true.
+bool is_blocked(int thread);
 
 }  // namespace cuda_sim

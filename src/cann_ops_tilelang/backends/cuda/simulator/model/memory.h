@@ -12,7 +12,9 @@ void poison_shared_memory();
 std::function<void()> set_shared_memory_aside();
 
 void release_memory();
-void forget_earlier_accesses();
+
+// Such as "thread 3 reads x[12]".
+std::string described(Access access, const Buffer& buffer, const void* address);
 
 // Checks and records an access that `actor` makes for the running thread, at any alignment. A write has a `value`.
 void touch(int actor, Access access, const Buffer& buffer, const void* address, size_t bytes, const void* value);

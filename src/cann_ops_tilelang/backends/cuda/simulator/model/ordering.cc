@@ -1,7 +1,10 @@
 // The vector clocks behind ordering.h.
 #include "ordering.h"
 
-#include "memory.h"
+#include <algorithm>
+#include <bit>
+
+#include "history.h"
 
 namespace cuda_sim {
 
@@ -104,6 +107,16 @@ void order_block() {
 void order_warp(int warp) {
   share_views(warp * kWarp, kWarp);
   clock.warp_barriers[warp] = ++clock.now;
+}
+
+void order_lanes(int warp, uint lanes) {
+  std::vector<int> threads;
+  for (; lanes; lanes &= lanes - 1) threads.push_back(warp * kWarp + std::countr_zero(lanes));
+  auto times = std::make_shared<Times>();
+  for (int thread : threads) (*times)[thread] = ++clock.now;
+  View common = times;
+  for (int thread : threads) common = merged(common, views[thread]);
+  for (int thread : threads) learn(thread, common);
 }
 
 }  // namespace cuda_sim

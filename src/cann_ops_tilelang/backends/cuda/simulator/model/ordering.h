@@ -74,5 +74,6 @@ void start_block();
 void order_grid();
 void order_block();
 void order_warp(int warp);
+void order_lanes(int warp, uint lanes);
 
 }  // namespace cuda_sim

@@ -5,6 +5,7 @@
 
 #include "memory.h"
 #include "tiles.h"
+#include "warps.h"
 
 namespace cuda_sim {
 

@@ -8,6 +8,7 @@
 #include "memory.h"
 #include "ordering.h"
 #include "tiles.h"
+#include "warps.h"
 
 namespace cuda_sim {
 
