@@ -59,6 +59,21 @@ def test_a_fault_names_its_kind_buffer_and_line(name, run):
     assert (buffer or ";") in fault.source.splitlines()[fault.line - 1]
 
 
+@pytest.mark.parametrize(
+    ("prelude", "detail"),
+    [
+        ('extern "C" __device__ float own(float);', "own is not modelled"),
+        ("#include <cutlass/array.h>", "the header cutlass/array.h is not modelled"),
+        ("#include <limits>\n__device__ float own(float x) { return hexp(half_t(x)); }", "header of this line is not"),
+    ],
+    ids=["a function with no body", "a header that is missing", "a header that clashes"],
+)
+def test_a_prelude_that_cannot_be_built_is_refused_without_the_compilers_words(prelude, detail, run):
+    with pytest.raises(SimulatorFault, match=detail) as caught:
+        run(r'(?s)(extern "C".*)' + BARRIER, rf"{prelude}\n\1 y[0] = own(1);")
+    assert caught.value.kind == "unmodelled"
+
+
 def test_two_blocks_write_the_same_bytes(run):
     with pytest.raises(SimulatorFault, match="which another block writes") as caught:
         run(BARRIER, r"\g<0> if (threadIdx.x == 0) sums[0] = blockIdx.x + 0.5f;", rows=2)

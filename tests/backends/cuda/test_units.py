@@ -155,7 +155,7 @@ def test_a_fault_of_a_pipeline_is_caught(name):
 @pytest.mark.level(2)
 @pytest.mark.parametrize("architecture", [HOPPER, AMPERE])
 def test_a_product_without_a_clear_is_caught(architecture):
-    with pytest.raises(SimulatorFault, match=r"is T\.clear missing"):
+    with pytest.raises(SimulatorFault, match=r"adds to total\[0\] of thread (0|128), .* is T\.clear missing"):
         kernel("product", architecture, clears=False)(integers(100, 256), integers(256, 64))
 
 

@@ -90,15 +90,13 @@ class Program(ABC, Generic[_Lowered]):
         source = with_entry(instrumented, lowered.entry, len(lowered.entry_parameters))
         try:
             self._library = self.model.load_kernel(lowered.name, source, templates)
-        except RuntimeError as error:
-            # The compiler finds the instructions that the model does not declare.
-            line = re.search(
-                rf"{SOURCE_NAME}:(\d+):\d+: +(?:(?:fatal )?error|required from|note: in instantiation)", str(error)
-            )
-            if line is None:
+        except (RuntimeError, OSError) as error:
+            if not (missing := _what_is_missing(str(error))):
                 raise
-            place = lowered.source, int(line[1]), None, None
-            raise SimulatorFault(lowered.name, "unmodelled", _what_is_missing(str(error)), *place, b"", {}) from None
+            detail, line = missing
+            raise SimulatorFault(
+                lowered.name, "unmodelled", detail, lowered.source, line, None, None, b"", {}
+            ) from None
 
     @abstractmethod
     def geometry(self, values: Mapping[str, Any]) -> Geometry:
@@ -144,7 +142,20 @@ class Program(ABC, Generic[_Lowered]):
         simulation.report(simulation.Launch(lowered.name, lowered.source, counts))
 
 
-def _what_is_missing(compiler_output: str) -> str:
+def _what_is_missing(output: str) -> tuple[str, int] | None:
+    """Return what the compiler or the loader did not find in the model, and the line that needs it, or 0."""
+    if symbol := re.search(r"undefined symbol: (\w+)", output):
+        return f"{symbol[1]} is not modelled", 0
+    if line := re.search(
+        rf"{SOURCE_NAME}:(\d+):\d+: +(?:(?:fatal )?error|required from|note: in instantiation)", output
+    ):
+        return _first_error(output), int(line[1])
+    if line := re.search(rf"from {SOURCE_NAME}:(\d+)", output):
+        return "the header of this line is not modelled", int(line[1])
+    return None
+
+
+def _first_error(compiler_output: str) -> str:
     """Name what the compiler's first error is about."""
     error = compiler_output.partition("error: ")[2].partition("\n")[0].replace("‘", "'").replace("’", "'")
     if assertion := re.match(r"static.assert\w* failed(?: due to .*')?:? (.*)", error):

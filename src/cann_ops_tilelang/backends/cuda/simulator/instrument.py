@@ -40,6 +40,7 @@ _VECTOR = r"""
 """
 _ACCESS = re.compile(f"{STRING} | {_VECTOR} | {_ELEMENT}", re.VERBOSE)
 _ADDRESS = re.compile(rf"{STRING} | (?<=\()(?=&\((?:{_VECTOR} | {_ELEMENT}))", re.VERBOSE)
+_REGISTERS = re.compile(r"(?<=\()(?=(\w+) \+ )")  # an operand of a product
 # A cast to an integer, of anything that may be a float.
 _TO_INTEGER = re.compile(
     rf"{STRING}|(?<!\w)\((u?(?:int(?:64_t)?|short|char)|signed char)\)(?![-\d]|(?:\(\(int\))?(?:thread|block)Idx)"
@@ -71,6 +72,8 @@ class _Kernel:
                 names = pointer[2], re.sub(r"_\d+$", "", pointer[2])
                 self._bytes[pointer[2]] = max(self._shared_buffers.get(name, 0) for name in names)
         checked = _ADDRESS.sub(self._name_address, wrap_accesses(statement, _ACCESS, self._hook))
+        if "mma_" in statement:
+            checked = _REGISTERS.sub(self._name_registers, checked)
         checked = _TO_INTEGER.sub(
             lambda cast: f"{cast[0]}(cuda_sim::Integer<{cast[1]}>)" if cast[1] else cast[0], checked
         )
@@ -85,6 +88,10 @@ class _Kernel:
     def _name_address(self, address: re.Match[str]) -> str:
         buffer = self._buffer(address)
         return f"cuda_sim::Buffer{buffer} << " if buffer else address[0]
+
+    def _name_registers(self, operand: re.Match[str]) -> str:
+        name = operand[1]
+        return f'cuda_sim::Buffer{{"{name}", {name}, sizeof *{name}}} << ' if name in self._arrays else ""
 
     def _buffer(self, access: re.Match[str]) -> str | None:
         name, element = _name_in(access), access["type"] or access["vector_type"]

@@ -32,7 +32,9 @@ void fail(const char* kind, const char* buffer, const char* format, ...) {
 void assertion_failed(const char* message) {
   int length = std::strlen(message);
   while (length && message[length - 1] == '\n') --length;
-  fail("assertion", "", "thread %d: %.*s", thread_number(), length, message);
+  const bool has_words = length && *message != '\n';  // TileLang adds a line with the place
+  fail("assertion", "", "thread %d: %s%.*s", thread_number(), has_words ? "" : "a device assertion failed", length,
+       message);
 }
 
 SIMULATOR_EXPORT void cuda_sim_launch(const simulator::Request* launch, Outcome* result) {

@@ -84,32 +84,35 @@ void gather_row(DataType type, const void* const (&lanes)[4], int first, int ste
 }
 
 // Each sum is rounded once, to nearest. The hardware truncates, so its last bits may differ.
-void multiply_row(const Product& product, const TileRow& a, const Tile& b, void* const (&lanes)[4], int first, int step,
-                  bool accumulates) {
+void multiply_row(const Product& product, const TileRow& a, const Tile& b, const Sums* const (&lanes)[4], int first,
+                  int step, bool accumulates) {
   const auto index_of = [&](int column) { return (first + column / 8 * step) * 2 + column % 2; };
   double sums[kWidestTile];
   for (int column = 0; column < product.n; ++column) {
-    const void* own = lanes[column / 2 % 4];
-    if (accumulates && is_unwritten(product.sums, own, index_of(column))) {
-      fail("undefined", "", "the product of warp %d adds to an accumulator that was never written; is T.clear missing?",
-           thread_number() / kWarp);
+    const Sums& own = *lanes[column / 2 % 4];
+    if (accumulates && is_unwritten(product.sums, own.registers, index_of(column))) {
+      const ptrdiff_t offset =
+          (char*)own.registers - (char*)own.array.base + index_of(column) * bits_of(product.sums) / 8;
+      fail("undefined", own.array.name,
+           "a product adds to %s[%td] of thread %d, which was never written; is T.clear missing?", own.array.name,
+           offset / own.array.element_bytes, own.thread);
     }
-    sums[column] = accumulates ? element_of(product.sums, own, index_of(column)) : 0;
+    sums[column] = accumulates ? element_of(product.sums, own.registers, index_of(column)) : 0;
   }
   for (int k = 0; k < product.k; ++k) {
     for (int column = 0; column < product.n; ++column) sums[column] += a[k] * b[k][column];
   }
   for (int column = 0; column < product.n; ++column) {
-    set_sum(product.sums, lanes[column / 2 % 4], index_of(column), sums[column]);
+    set_sum(product.sums, lanes[column / 2 % 4]->registers, index_of(column), sums[column]);
   }
 }
 
 // The lanes 4r to 4r + 3 hold column r of `b`, and rows r and r + 8 of `a` and of the sums.
 void multiply_tiles(const Product& product, void* sums, const void* a, const void* b) {
   struct Part {
-    void* sums;
+    Sums sums;
     const void *a, *b;
-  } own = {sums, a, b};
+  } own = {Sums(sums), a, b};
   Part* const* lanes = meet_whole_warp("mma.sync", &own);
   if (!lanes) return;
   static Tile right;
@@ -122,7 +125,8 @@ void multiply_tiles(const Product& product, void* sums, const void* a, const voi
   for (int row = 0; row < product.m; ++row) {
     Part* const* quad = lanes + row % 8 * 4;
     gather_row(product.a, {quad[0]->a, quad[1]->a, quad[2]->a, quad[3]->a}, row / 8, product.m / 8, product.k, line);
-    multiply_row(product, line, right, {quad[0]->sums, quad[1]->sums, quad[2]->sums, quad[3]->sums}, row / 8, 0, true);
+    multiply_row(product, line, right, {&quad[0]->sums, &quad[1]->sums, &quad[2]->sums, &quad[3]->sums}, row / 8, 0,
+                 true);
   }
   ++outcome->matrix_instructions;
 }

@@ -19,9 +19,17 @@ double element_of(tl::DataType type, const void* elements, int index);
 // lane's registers of this row are `first`, `first + step` and so on.
 void gather_row(tl::DataType type, const void* const (&lanes)[4], int first, int step, int depth, double* row);
 
-// Adds `a @ b` to a row of sums, which four lanes hold as pairs of columns: the pairs `first`, `first + step` and so
-// on.
-void multiply_row(const Product& product, const TileRow& a, const Tile& b, void* const (&lanes)[4], int first, int step,
-                  bool accumulates);
+// One thread's registers of a product's sums.
+struct Sums {
+  explicit Sums(void* first) : registers(first), array(buffer_of(first)), thread(thread_number()) {}
+
+  void* registers;
+  Buffer array;
+  int thread;
+};
+
+// Adds `a @ b` to a row of sums, which four lanes hold as pairs of columns: every `step`-th pair from `first` on.
+void multiply_row(const Product& product, const TileRow& a, const Tile& b, const Sums* const (&lanes)[4], int first,
+                  int step, bool accumulates);
 
 }  // namespace cuda_sim

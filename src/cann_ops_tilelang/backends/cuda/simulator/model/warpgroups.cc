@@ -87,8 +87,8 @@ void start_product(const Product& product, const Operand& a, const Operand& b, v
 
   struct Part {
     const void* a;
-    void* sums;
-  } own = {a.registers, sums};
+    Sums sums;
+  } own = {a.registers, Sums(sums)};
   Part* const* threads = (Part* const*)meet_in_warpgroup("wgmma", &own);
   if (!threads) return;
   static TileRow left[64];
@@ -102,9 +102,10 @@ void start_product(const Product& product, const Operand& a, const Operand& b, v
   for (int row = 0; row < product.m; ++row) {
     Part* const* quad = threads + row / 16 * kWarp + row % 8 * 4;
     const int half = row / 8 % 2;
-    if (a.registers)
+    if (a.registers) {
       gather_row(product.a, {quad[0]->a, quad[1]->a, quad[2]->a, quad[3]->a}, half, 2, product.k, left[row]);
-    multiply_row(product, left[row], right, {quad[0]->sums, quad[1]->sums, quad[2]->sums, quad[3]->sums}, half, 2,
+    }
+    multiply_row(product, left[row], right, {&quad[0]->sums, &quad[1]->sums, &quad[2]->sums, &quad[3]->sums}, half, 2,
                  accumulates);
   }
   ++outcome->matrix_instructions;

@@ -4,12 +4,14 @@
 #include "interface.h"
 
 #define __align__(alignment)
+#define __constant__
 #define __device__
 #define __forceinline__ inline
 #define __global__
 #define __grid_constant__
 #define __host__
 #define __launch_bounds__(...)
+#define __noinline__
 #define TL_DEVICE inline
 
 using uchar = unsigned char;
@@ -124,4 +126,4 @@ inline void device_assert_with_msg(bool holds, const char* message) {
   if (!holds) cuda_sim::assertion_failed(message);
 }
 
-inline void device_assert(bool holds) { device_assert_with_msg(holds, "a device assertion failed"); }
+inline void device_assert(bool holds) { device_assert_with_msg(holds, ""); }
