@@ -27,6 +27,7 @@ EXPECTED = {
     "hnextafter(half_t(0), -1.f).bits": 0x8001,
     "hcopysign(half_t::bitcast(0x7c01), -0.f).bits": 0xFC01,
     "[] { signed char a[] = {-1, 2, 3, 4}; int sum = 7; DP4A(a, a, &sum); return sum; }()": 37,
+    "__pack_half2(bfloat16_t(1), bfloat16_t(0))": 0x3F80,
     "pack_b8x4<uchar>(1, 2, 3, 0)": 0x030201,
     "tl_pack_int4x2(1, -2)": -31,
 }

@@ -130,7 +130,8 @@ inline half2 __float22half2_rn(float2 pair) { return {half_t(pair.x), half_t(pai
 inline float2 __half22float2(half2 pair) { return {pair.x, pair.y}; }
 inline __nv_bfloat162 __float22bfloat162_rn(float2 pair) { return {bfloat16_t(pair.x), bfloat16_t(pair.y)}; }
 inline uint __pack_half2(half_t low, half_t high) { return low.bits | uint(high.bits) << 16; }
-inline uint __pack_nv_bfloat162(bfloat16_t low, bfloat16_t high) { return low.bits | uint(high.bits) << 16; }
+inline uint __pack_half2(bfloat16_t low, bfloat16_t high) { return low.bits | uint(high.bits) << 16; }
+inline uint __pack_nv_bfloat162(bfloat16_t low, bfloat16_t high) { return __pack_half2(low, high); }
 
 namespace tl {
 
