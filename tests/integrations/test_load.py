@@ -17,7 +17,7 @@ from .other_writers import FOREIGN, foreign, rewritten
 
 transformers = pytest.importorskip("transformers", minversion="5.27")
 
-from cann_ops_tilelang.integrations.transformers import load, patch  # noqa: E402
+from cann_ops_tilelang.integrations.transformers import load, loading, patch, quantizer  # noqa: E402
 
 from ..checkpoint import architectures  # noqa: E402
 
@@ -280,6 +280,39 @@ def test_the_keywords_of_from_pretrained(saved, tmp_path, monkeypatch):
     assert_same_logits(load(folder), transformers.AutoModelForCausalLM.from_pretrained(folder), 0)
 
 
+@pytest.mark.parametrize(
+    ("device_map", "accelerator", "expected"),
+    [
+        *((None, "cuda", "cpu"), ("auto", "cuda", "cuda"), ("auto", "mps", "cpu"), ("auto", None, "cpu")),
+        *(("cpu", "cuda", "cpu"), ({"": "cuda:1"}, "cuda", "cuda:1"), (torch.device("cuda"), "cuda", "cuda")),
+        *(("cuda", None, None), ("mps", "mps", None), ({"model": "cuda:0", "lm_head": "cuda:1"}, "cuda", None)),
+    ],
+)
+def test_a_device_map_names_one_device_that_has_kernels(device_map, accelerator, expected, monkeypatch):
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: accelerator and torch.device(accelerator))
+    if expected:
+        assert loading._chosen_device(device_map) == torch.device(expected)
+    else:
+        with pytest.raises(ValueError, match="runs on one device"):
+            loading._chosen_device(device_map)
+
+
+def test_each_quantized_weight_leaves_the_host_before_the_next_is_read(saved, monkeypatch):
+    """The meta device stands in for a GPU."""
+    filled, fill = [], quantizer._Job._fill
+
+    def watched(job, module, weight, advance):
+        assert all(each.codes.is_meta for each in filled)
+        fill(job, module, weight, advance)
+        filled.append(weight)
+
+    monkeypatch.setattr(quantizer._Job, "_fill", watched)
+    monkeypatch.setattr(loading, "_chosen_device", torch.device)
+    model = load(saved("qwen3_moe", "fp8-block"), device_map="meta")
+    assert len(filled) > 8
+    assert all(each.is_meta for each in (*model.parameters(), *model.buffers()))
+
+
 REMOTE_CODE = """
 from transformers import LlamaConfig, LlamaForCausalLM
 class OwnConfig(LlamaConfig):
@@ -317,7 +350,9 @@ def test_modelopts_own_file_a_config_object_and_a_key_mapping(saved, tmp_path):
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({"device_map": "cuda"}, ValueError, "cannot honour device_map"),
+        ({"device_map": "mps"}, ValueError, "cannot honour device_map"),
+        ({"device_map": "balanced"}, ValueError, "runs on one device"),
+        ({"device_map": {"model": "cpu", "lm_head": "disk"}}, ValueError, "runs on one device"),
         ({"variant": "fp16"}, ValueError, "cannot honour variant"),
         ({"quantization_config": {"quant_method": "fp8"}}, ValueError, "cannot honour quantization_config"),
         ({"block": 64}, ValueError, "options of a scheme"),

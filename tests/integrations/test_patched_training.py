@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 import torch
 
-import cann_ops_tilelang
 from cann_ops_tilelang.evaluation.compare import diff
 
 from ..gradients import assert_all_close
@@ -97,19 +96,3 @@ def test_ddp_and_fsdp2_give_the_gradients_of_one_process(python):
     run = python(*arguments, "-m", "tests.integrations.two_processes", cwd=Path(__file__).parents[2])
     assert run.returncode == 0, run.stderr
     assert run.stdout.count("matches") == 2 * 4
-
-
-@pytest.mark.parametrize(
-    "backend",
-    [
-        pytest.param(name, marks=[pytest.mark.level(2), pytest.mark.backend(f"{name}-sim")])
-        for name in ("ascend", "cuda")
-    ],
-)
-def test_on_an_accelerator_attention_and_the_experts_stay_plain(backend):
-    patched, plain = twins(num_hidden_layers=2)
-    ids = tokens(1, 21)
-    with cann_ops_tilelang.simulate(backend) as record:
-        actual = step(patched, ids)
-    assert_all_close(actual, step(plain, ids), 1e-8)
-    assert len(record.launches) > 40

@@ -8,6 +8,7 @@ from torch import Tensor
 from cann_ops_tilelang.integrations.transformers.parts import products
 from cann_ops_tilelang.linear import grouped_linear
 from cann_ops_tilelang.nn import QuantizedExperts, QuantizedLinear
+from cann_ops_tilelang.nn.functional.common import autocast
 from cann_ops_tilelang.nn.quantized import experts
 from cann_ops_tilelang.nn.quantized.weight import QuantizedLayer, QuantizedWeight
 
@@ -27,7 +28,7 @@ class QuantizedGroupedLinear(QuantizedLinear):
         codes, scales = weight.codes.view(groups, rows, -1), scales.view(groups, rows // height, -1)
         factor = None if weight.tensor_scale is None else weight.tensor_scale.repeat(groups)
         return products.by_group(
-            input.to(torch.get_autocast_dtype("cpu")) if torch.is_autocast_enabled("cpu") else input,
+            autocast(input),
             groups,
             lambda x, ends: grouped_linear(x, codes, ends, scales, block=(height, width), tensor_scale=factor),
         )

@@ -3,6 +3,7 @@
 import copy
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +17,14 @@ from cann_ops_tilelang.checkpoint.schemes import scheme_named
 from cann_ops_tilelang.checkpoint.shards import FLOATS
 from cann_ops_tilelang.checkpoint.source import download, open_source
 from cann_ops_tilelang.integrations.transformers.contents import Contents, contents_of
+from cann_ops_tilelang.integrations.transformers.parts.base import DEVICES
 from cann_ops_tilelang.integrations.transformers.warming.foresight import foresee
 from cann_ops_tilelang.runtime import check
 
 _HUB = ("revision", "cache_dir", "token", "local_files_only", "force_download", "tqdm_class")
-_ONE_PROCESS = "the model runs on the CPU, in one process"
 _SAFETENSORS = "only a folder's own safetensors are read"
 _REFUSED = {
-    **dict.fromkeys(("distributed_config", "device_mesh", "tp_plan", "tp_size"), _ONE_PROCESS),
+    **dict.fromkeys(("distributed_config", "device_mesh", "tp_plan", "tp_size"), "the model runs in one process"),
     **dict.fromkeys(("max_memory", "offload_folder", "offload_buffers"), "the whole model stays in memory"),
     **dict.fromkeys(("state_dict", "gguf_file", "variant", "from_tf", "from_flax"), _SAFETENSORS),
     **dict.fromkeys(("adapter_kwargs", "adapter_name"), "an adapter is added afterwards, by the model's load_adapter"),
@@ -45,7 +46,7 @@ def load(
     expert_dtype: str | None = None,
     **kwargs: Any,
 ) -> Any:
-    """Return a model of transformers, on the CPU, whose quantized weights stay quantized.
+    """Return a model of transformers whose quantized weights stay quantized.
 
     Its linear layers are `nn.QuantizedLinear`, and its experts `nn.QuantizedExperts`. A quantized tensor that neither
     can hold is dequantized, and a warning names it. It needs transformers 5.27 or later.
@@ -56,10 +57,11 @@ def load(
         scheme: Quantize while loading, to the codes that `checkpoint.quantize` would write. `block`, `skip`,
             `scale_fmt` and `expert_dtype` are that function's options. Without it, a plain model stays plain.
         kwargs: Those of `from_pretrained`, such as `revision`, `dtype`, `attn_implementation`, or a config's value.
+            `device_map` names one device. With `"auto"` that is the current GPU or NPU, or else the CPU.
 
     Raises:
         ValueError: A tensor is missing, cut short or of the wrong shape; the model cannot be quantized in `scheme`; or
-            a keyword cannot be honoured, such as one for another device.
+            a keyword cannot be honoured, such as one for several devices.
         OSError: A file is missing, or the model cannot be downloaded.
     """
     if tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 27):
@@ -71,6 +73,7 @@ def load(
         raise ValueError("block, skip, scale_fmt and expert_dtype are options of a scheme, but none is given")
     chosen = None if scheme is None else scheme_named(scheme, block, scale_fmt, expert_dtype)
     _refuse_keywords(kwargs)
+    device = _chosen_device(kwargs.pop("device_map", None))
     dtype = _chosen_dtype(kwargs.pop("dtype", None), kwargs.pop("torch_dtype", None))
     folder = _folder(path_or_name, kwargs)
     contents = contents_of(open_source(folder), chosen, patterns)
@@ -79,7 +82,7 @@ def load(
     generation_config, overrides = kwargs.get("generation_config"), dict(kwargs)
     config, kwargs = _config(kwargs.pop("config", None) or folder, is_trusted, kwargs)
     dtype = dtype or _stored_dtype(contents)
-    model, info = quantizer.build(_model_class(config, folder, is_trusted), config, contents, dtype, kwargs)
+    model, info = quantizer.build(_model_class(config, folder, is_trusted), config, contents, dtype, device, kwargs)
 
     _describe_quantization(model.config, contents.config)
     model.name_or_path = model.config.name_or_path = os.fspath(path_or_name)
@@ -99,11 +102,24 @@ def _refuse_keywords(kwargs: dict[str, Any]) -> None:
             raise ValueError(f"load cannot honour {key}, since {cause}")
     if kwargs.pop("use_safetensors", None) is False:
         raise ValueError(f"load cannot honour use_safetensors=False, since {_SAFETENSORS}")
-    device_map = kwargs.pop("device_map", None) or {}
-    for device in device_map.values() if isinstance(device_map, dict) else [device_map]:
-        if str(device) not in ("cpu", "auto"):
-            raise ValueError(f"load cannot honour device_map={device_map!r}, since {_ONE_PROCESS}")
-    kwargs["device_map"] = None if torch.get_default_device().type == "cpu" else "cpu"
+
+
+def _chosen_device(device_map: Any) -> torch.device:
+    """Without a `device_map` it is PyTorch's default device, as in `from_pretrained`."""
+    cpu, accelerator = torch.device("cpu"), torch.accelerator.current_accelerator(check_available=True)
+    best = accelerator if accelerator is not None and accelerator.type in DEVICES else cpu
+    if device_map == "auto":
+        return best
+    if device_map in (None, {}):
+        return default if (default := torch.get_default_device()).type == best.type else cpu
+    with suppress(RuntimeError, TypeError):  # it is no device's name
+        first, *others = set(map(torch.device, device_map.values() if isinstance(device_map, dict) else [device_map]))
+        if first.type in ("cpu", best.type) and not others:
+            return first
+    raise ValueError(
+        f"load cannot honour device_map={device_map!r}, since the model runs on one device: "
+        "the CPU, or a GPU or an NPU that PyTorch finds here"
+    )
 
 
 def _chosen_dtype(dtype: Any, former_keyword: Any) -> torch.dtype | None:

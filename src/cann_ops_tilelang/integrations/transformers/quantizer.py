@@ -29,23 +29,25 @@ _METHOD = "ops-tilelang"
 
 
 def build(
-    model_class: Any, config: Any, contents: Contents, dtype: torch.dtype, kwargs: dict[str, Any]
+    model_class: Any, config: Any, contents: Contents, dtype: torch.dtype, device: torch.device, kwargs: dict[str, Any]
 ) -> tuple[Any, dict[str, Any]]:
     """Return the model, and what `output_loading_info` gives."""
     with conversion.worker_pool() as workers:
-        job = _Job(Reader(contents, workers), dtype)
+        job = _Job(Reader(contents, workers), dtype, device)
         model, info = model_class.from_pretrained(
             None,
             config=config,
             state_dict=job.state_dict,
             quantization_config=_Request(job),
             dtype=dtype,
+            device_map=None if torch.get_default_device().type == "cpu" else "cpu",
             ignore_mismatched_sizes=True,  # its own error would not name the tensor
             output_loading_info=True,
             **kwargs,
         )
         job.check(info)
         job.finish(model)
+    model.to(device)
     release_memory()  # of the pieces
     return model, info
 
@@ -66,8 +68,8 @@ class _Deferred:
 class _Job:
     """One call of `load`."""
 
-    def __init__(self, reader: Reader, dtype: torch.dtype) -> None:
-        self.reader, self.dtype = reader, dtype
+    def __init__(self, reader: Reader, dtype: torch.dtype, device: torch.device) -> None:
+        self.reader, self.dtype, self.device = reader, dtype, device
         self.state_dict: dict[str, _Deferred] = {}
         self.placement = placing.Placement()
         self.expanded: dict[str, dict[str, Held]] = {}
@@ -134,6 +136,7 @@ class _Job:
                 module = model.get_submodule(name)
                 for leaf, weight in weights.items():
                     self._fill(name, weight, bar.update)
+                    weight.to(self.device)  # at once, since the host's memory may not hold them all
                     del vars(module)[leaf]
                 model.set_submodule(name, layers.quantized(module, weights, self.dtype))
 
@@ -221,7 +224,7 @@ class _Quantizer(HfQuantizer):
         others = dict(self.companions)
         for name, (weight, stored) in self.expanded.items():
             held = plain.pop(name, None)
-            if held is None or not torch.equal(decode(weight, stored, self.dtype).to(held.dtype), held):
+            if held is None or not torch.equal(decode(weight, stored, self.dtype).to(held), held):
                 raise ValueError(
                     f"{name} is held dequantized and no longer equals its codes, so the model cannot be saved in its "
                     "format; call its dequantize() first"
@@ -255,4 +258,4 @@ def _quantized_keys(model: Any, stored_names: dict[str, str]) -> Iterable[str]:
 
 def _apart(view: Tensor) -> Tensor:
     """Give a view a storage of its own over the same memory. transformers copies those that share one."""
-    return torch.from_numpy(view.view(-1).view(torch.uint8).numpy()).view(view.dtype).view(view.shape)
+    return torch.from_dlpack(view.view(-1).view(torch.uint8)).view(view.dtype).view(view.shape)

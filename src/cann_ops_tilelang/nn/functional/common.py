@@ -16,6 +16,13 @@ def needs_gradient(*tensors: Tensor) -> bool:
     return torch.is_grad_enabled() and any([tensor.requires_grad for tensor in tensors])
 
 
+def autocast(x: Tensor) -> Tensor:
+    """Return what PyTorch's products would make of their input."""
+    kind = x.device.type
+    is_cast = not x.is_meta and torch.is_autocast_enabled(kind) and x.dtype in FLOATS
+    return x.to(torch.get_autocast_dtype(kind)) if is_cast else x
+
+
 def flat(tensor: Tensor, kept: int) -> Tensor:
     """Make one axis of tokens from all but the last `kept`."""
     return tensor[None] if tensor.ndim == kept else tensor.flatten(0, -kept - 1)

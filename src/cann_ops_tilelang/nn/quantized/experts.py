@@ -10,6 +10,7 @@ from torch import Tensor
 
 from cann_ops_tilelang.linear import grouped_linear
 from cann_ops_tilelang.nn.functional import moe_combine, moe_dispatch, swiglu
+from cann_ops_tilelang.nn.functional.common import autocast
 from cann_ops_tilelang.nn.quantized import formats
 from cann_ops_tilelang.nn.quantized.formats import Block
 from cann_ops_tilelang.nn.quantized.weight import QuantizedLayer, QuantizedWeight
@@ -115,9 +116,8 @@ class QuantizedExperts(QuantizedLayer):
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         """Take `(..., hidden_size)`, and each token's experts and their weights as `(..., top_k)`."""
-        x = hidden_states.to(torch.get_autocast_dtype("cpu")) if torch.is_autocast_enabled("cpu") else hidden_states
         chosen = top_k_index.masked_fill(top_k_index == self.num_experts, -1)
-        rows, positions, ends = moe_dispatch(x, chosen.long(), self.num_experts)
+        rows, positions, ends = moe_dispatch(autocast(hidden_states), chosen.long(), self.num_experts)
         rows = _product(rows, self.up, ends, getattr(self, self._biases[0]))
         rows = _swiglu(rows) if self.activation is None else self.activation(rows)
         rows = _product(rows, self.down, ends, getattr(self, self._biases[1]))

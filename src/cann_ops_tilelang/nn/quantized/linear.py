@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from cann_ops_tilelang.linear import quantized_linear
+from cann_ops_tilelang.nn.functional.common import autocast
 from cann_ops_tilelang.nn.quantized import formats
 from cann_ops_tilelang.nn.quantized.decoded import Decoded
 from cann_ops_tilelang.nn.quantized.formats import Block
@@ -70,14 +71,12 @@ class QuantizedLinear(QuantizedLayer, torch.nn.Linear):
         return layer.train(linear.training)
 
     def forward(self, input: Tensor) -> Tensor:
-        if torch.is_autocast_enabled("cpu"):
-            input = input.to(torch.get_autocast_dtype("cpu"))
         # A module's attributes are found only after a failed look-up, which here would cost as much as a small product.
         weight: Any = self._modules["quantized"]
         held = weight._buffers
         bias = self._parameters["bias"] if "bias" in self._parameters else self.bias  # noqa: SIM401 (if parametrized)
         return quantized_linear(
-            input, held["codes"], held["scales"], bias, block=weight.block, tensor_scale=held["tensor_scale"]
+            autocast(input), held["codes"], held["scales"], bias, block=weight.block, tensor_scale=held["tensor_scale"]
         )
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:

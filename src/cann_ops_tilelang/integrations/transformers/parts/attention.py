@@ -20,7 +20,7 @@ from cann_ops_tilelang.integrations.transformers.parts.base import (
     with_globals,
 )
 from cann_ops_tilelang.nn.functional import rope
-from cann_ops_tilelang.nn.functional.common import needs_gradient
+from cann_ops_tilelang.nn.functional.common import autocast, needs_gradient
 
 _ROTATIONS = {"apply_rotary_pos_emb": False, "apply_rotary_pos_emb_interleave": True}
 """With whether they pair neighbours."""
@@ -78,7 +78,7 @@ def _attend(
     """Take `(batch, heads, tokens, D)`. Our kernel skips more of what a mask hides than PyTorch's."""
     tokens = query.shape[2]
     if tokens >= _FEWEST_QUERIES and is_on_cpu(query) and not any(options.get(name) is not None for name in _UNUSUAL):
-        q, k, v = (products.autocast(each).transpose(1, 2) for each in (query, key, value))
+        q, k, v = (autocast(each).transpose(1, 2) for each in (query, key, value))
         is_taken = fits(q, k, v) and q.dtype == k.dtype == v.dtype and max(q.shape[3], v.shape[3]) <= WIDEST_SPAN_HEAD
         is_causal = module.is_causal if options.get("is_causal") is None else options["is_causal"]
         if is_taken and products.is_faster(q, tokens) and not (options["dropout"] or options.get("output_attentions")):
@@ -109,8 +109,7 @@ def _spans(mask: Tensor | None, is_causal: bool, tokens: int, rows: int) -> Tens
 def _widened(function: Forward, module: Any, *tensors: Any, **options: Any) -> tuple[Tensor | None, ...]:
     """Attend in fp32, where the processor would emulate many products of bf16."""
     query = tensors[0]
-    is_slow = products.EMULATES_BFLOAT and query.is_cpu and products.autocast(query).dtype == torch.bfloat16
-    if not is_slow or query.shape[2] == 1:
+    if query.shape[2] == 1 or not (query.is_cpu and products.is_emulated(autocast(query))):
         return function(module, *tensors, **options)
     widened = [each.float() if each is not None and each.is_floating_point() else each for each in tensors]
     with torch.autocast("cpu", enabled=False):

@@ -15,6 +15,9 @@ from cann_ops_tilelang.runtime import check
 
 Forward = Callable[..., Any]
 
+DEVICES = "cpu", "cuda", "npu"
+"""The types of device that have kernels."""
+
 FORWARDS = "forward", "_old_forward"
 """Where an instance may hold its class's forward. accelerate's hooks call the second."""
 
@@ -101,7 +104,7 @@ def fits(*tensors: Tensor) -> bool:
     for tensor in tensors:
         if tensor.dtype not in check.ACTIVATIONS or hasattr(tensor, "__tensor_flatten__"):
             return False
-    return tensors[0].is_cpu or tensors[0].device.type in ("cuda", "npu")
+    return tensors[0].is_cpu or tensors[0].device.type in DEVICES
 
 
 def is_on_cpu(tensor: Tensor) -> bool:

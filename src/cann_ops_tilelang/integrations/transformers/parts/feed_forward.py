@@ -12,7 +12,7 @@ from cann_ops_tilelang.integrations.transformers.parts.base import Forward, Part
 from cann_ops_tilelang.integrations.transformers.parts.recomputing import recompute
 from cann_ops_tilelang.linear import grouped_linear
 from cann_ops_tilelang.nn.functional import moe_combine, moe_dispatch, swiglu
-from cann_ops_tilelang.nn.functional.common import needs_gradient
+from cann_ops_tilelang.nn.functional.common import autocast, needs_gradient
 
 _USUAL_EXPERTS = None, "eager", "auto", "grouped_mm", "batched_mm"
 
@@ -50,16 +50,16 @@ class Mlp(_Gated):
 
 
 class Experts(_Gated):
-    role, is_cpu_only = "experts", True
+    role = "experts"
     _apply_gate: ClassVar[Forward]
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        x, up, down = products.autocast(hidden_states), self.gate_up_proj, self.down_proj
+        x, up, down = autocast(hidden_states), self.gate_up_proj, self.down_proj
         is_usual = self.config._experts_implementation in _USUAL_EXPERTS and "_apply_gate" not in self.__dict__
         is_usual = is_usual and is_original(type(self)._apply_gate) and fits(down)
         if self._is_expert_parallel or not (is_usual and self._is_swiglu() and products.can_multiply(x, up)):
             return super().forward(hidden_states, top_k_index, top_k_weights)
-        if x.dtype != up.dtype and not products.EMULATES_BFLOAT:  # the bf16 units need bf16 on both sides
+        if x.dtype != up.dtype and not products.is_emulated(x):  # the bf16 units need bf16 on both sides
             up, down = up.to(x.dtype), down.to(x.dtype)
 
         chosen, limit = top_k_index.long(), self._limit()

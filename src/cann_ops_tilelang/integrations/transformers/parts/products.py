@@ -9,29 +9,31 @@ from cann_ops_tilelang.backends.cpu import isa
 from cann_ops_tilelang.integrations.transformers.parts.base import Part, fits, is_on_cpu
 from cann_ops_tilelang.linear import grouped_linear
 from cann_ops_tilelang.linear.plain_linear import plain_linear
+from cann_ops_tilelang.nn.functional.common import autocast
 
-EMULATES_BFLOAT = isa.bfloat_unit() == "fp32"
+_EMULATES_BFLOAT = isa.bfloat_unit() == "fp32"
 
 # With AVX2 our fp32 product is as fast as PyTorch's, and its results come from the pool, without page faults.
 _TAKES_FP32 = isa.current() is isa.AVX2
 _FEW_ROWS = 8
 
 
-def autocast(x: Tensor) -> Tensor:
-    """Return what a product on the CPU would make of its input. Ours takes a weight as it is."""
-    return x.to(torch.get_autocast_dtype("cpu")) if torch.is_autocast_enabled("cpu") and fits(x) else x
-
-
 def can_multiply(x: Tensor, weight: Tensor) -> bool:
-    """Tell whether our products take these, once `x` has been through `autocast`."""
-    is_alike = x.dtype == weight.dtype or torch.is_autocast_enabled("cpu")
-    return is_alike and is_on_cpu(x) and fits(x, weight) and weight.is_cpu and weight.numel() > 0
+    """Tell whether our products take these, once `x` has been through `autocast`. They take a weight as it is."""
+    if not (fits(x, weight) and x.device == weight.device and weight.numel() > 0):
+        return False
+    return x.dtype == weight.dtype or torch.is_autocast_enabled(x.device.type)
+
+
+def is_emulated(x: Tensor) -> bool:
+    """Tell whether a product would run on a processor that has no instructions for this dtype."""
+    return _EMULATES_BFLOAT and x.dtype == torch.bfloat16 and is_on_cpu(x)
 
 
 def is_faster(x: Tensor, rows: int) -> bool:
-    """Tell whether our product beats PyTorch's."""
-    takes_many = EMULATES_BFLOAT if x.dtype == torch.bfloat16 else _TAKES_FP32
-    return takes_many or (rows <= _FEW_ROWS and not torch.is_grad_enabled())
+    """Tell whether our product with one plain weight beats PyTorch's. On an accelerator, that is the vendor's."""
+    takes_many = _EMULATES_BFLOAT if x.dtype == torch.bfloat16 else _TAKES_FP32
+    return is_on_cpu(x) and (takes_many or (rows <= _FEW_ROWS and not torch.is_grad_enabled()))
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

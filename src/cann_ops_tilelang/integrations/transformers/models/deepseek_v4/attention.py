@@ -18,17 +18,16 @@ from cann_ops_tilelang.integrations.transformers.parts.base import (
     fits,
     has_foreign,
     is_bare,
-    is_on_cpu,
     is_wrapped,
     reaches_class,
 )
 from cann_ops_tilelang.integrations.transformers.parts.recomputing import recompute
 from cann_ops_tilelang.nn.functional import sparse_attention
-from cann_ops_tilelang.nn.functional.common import needs_gradient
+from cann_ops_tilelang.nn.functional.common import autocast, needs_gradient
 
 
 class DeepseekV4Attention(Part, plain.DeepseekV4Attention):
-    role, is_cpu_only = "attention", True
+    role = "attention"
 
     @classmethod
     def obstacle(cls, module: Any) -> str:
@@ -54,7 +53,7 @@ class DeepseekV4Attention(Part, plain.DeepseekV4Attention):
     def _can_attend(self, x: Tensor, cos: Tensor, sin: Tensor) -> bool:
         if (self.training and self.attention_dropout) or needs_gradient(cos, sin) or not cos.numel():
             return False
-        return not self.hindrance() and is_on_cpu(x) and fits(products.autocast(x), self.sinks)
+        return not self.hindrance() and fits(autocast(x), self.sinks)
 
     def _attend(
         self,

@@ -10,7 +10,7 @@ from transformers.models.deepseek_v4 import modeling_deepseek_v4 as plain
 from cann_ops_tilelang.attention.compression import compress_forward
 from cann_ops_tilelang.attention.lightning_indexer import lightning_indexer
 from cann_ops_tilelang.integrations.transformers.parts.attention import rotate
-from cann_ops_tilelang.integrations.transformers.parts.base import is_bare
+from cann_ops_tilelang.integrations.transformers.parts.base import is_bare, is_on_cpu
 
 
 def is_usual(compressor: Any) -> bool:
@@ -68,6 +68,8 @@ def _has_no_history(cache: Any, index: int) -> bool:
 def _places_in_tail(compressor: Any, counts: Tensor, cache: Any) -> list[int] | None:
     """In a step of decoding that completes no group, return where in the unfinished one each sequence's token goes."""
     if cache is None or counts.shape[1] != 2 or torch.is_grad_enabled() or torch.compiler.is_compiling():
+        return None
+    if not is_on_cpu(counts):  # reading them would wait for the device
         return None
     if not (_has_no_history(cache, compressor.layer_idx) and cache.layers[compressor.layer_idx].compression_tails):
         return None

@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers import masking_utils
 from transformers.models.deepseek_v4 import modeling_deepseek_v4 as plain
 
-from cann_ops_tilelang.integrations.transformers.parts.base import has_foreign, is_on_cpu, is_original, is_wrapped
+from cann_ops_tilelang.integrations.transformers.parts.base import DEVICES, has_foreign, is_original, is_wrapped
 from cann_ops_tilelang.runtime import check
 
 INDICES, DENSE = "sliding_indices", "sliding_attention"
@@ -81,7 +81,7 @@ def replace_mask(model: Any, arguments: tuple[Any, ...], keywords: dict[str, Any
     if not (
         (padding is None or (isinstance(padding, Tensor) and padding.ndim == 2))
         and (ids is None) != (embeddings is None)
-        and is_on_cpu(source)
+        and source.device.type in DEVICES
         and dtype in check.ACTIVATIONS
         and (padding is None or cache is not None or padding.shape == source.shape[:2])
         and given.get("is_causal", getattr(config, "is_causal", True)) in (True, None)
