@@ -88,11 +88,12 @@ def _start(options: argparse.Namespace, variant: str) -> str:
             table.copy_(torch.rand(len(table), config.n_routed_experts).argsort()[:, : table.shape[1]])
     else:
         model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=dtype)
+    model.to(options.device)
     if variant == "compiled":
         model.compile()
     elif variant != "plain":
         patch(model, keep_logits=variant == "patched")
-    ids = torch.randint(model.config.get_text_config().vocab_size, (options.batch, options.tokens))
+    ids = torch.randint(model.config.get_text_config().vocab_size, (options.batch, options.tokens)).to(options.device)
     # A compiled model is specialized for its shapes, and a patched one has kernels that only long inputs need.
     _state.update(model=model, ids=ids[:, :_WARM_UP_TOKENS] if variant == "plain" else ids)
     for phase in options.phases:
@@ -102,31 +103,37 @@ def _start(options: argparse.Namespace, variant: str) -> str:
     return str(report(model)) if variant == "patched" else ""
 
 
+def _now() -> float:
+    """Read the clock, once the device has done all that it was given."""
+    torch.get_device_module(_state["ids"].device).synchronize()
+    return time.perf_counter()
+
+
 def _training(keeps_gradients: bool = False) -> float:
     """Return the seconds of a forward and a backward. An optimizer would cost each variant the same."""
     model, ids = _state["model"].train(), _state["ids"]
     model.zero_grad(set_to_none=not keeps_gradients)
-    start = time.perf_counter()
+    start = _now()
     model(ids, labels=ids, use_cache=False).loss.backward()
-    return time.perf_counter() - start
+    return _now() - start
 
 
 def _memory() -> float:
-    """Return by how many MiB a training step raises the resident set, when the gradients are there already."""
+    """Return by how many MiB a training step raises the memory in use, when the gradients are there already."""
     if all(each.grad is None for each in _state["model"].parameters()):
         _training()
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
-    peak = start_measuring("cpu")
+    peak = start_measuring(_state["ids"].device.type)
     _training(keeps_gradients=True)
     return peak()
 
 
 @torch.no_grad()
 def _prefill() -> float:
-    start = time.perf_counter()
+    start = _now()
     _state["output"] = _state["model"].eval()(_state["ids"], use_cache=True, logits_to_keep=1)
-    return time.perf_counter() - start
+    return _now() - start
 
 
 @torch.no_grad()
@@ -134,10 +141,10 @@ def _decoding() -> float:
     """Return the seconds for each token that follows the prompt."""
     if "output" not in _state:
         _prefill()
-    model, last, start = _state["model"].eval(), _state.pop("output"), time.perf_counter()
+    model, last, start = _state["model"].eval(), _state.pop("output"), _now()
     for _ in range(_DECODED):
         last = model(last.logits[:, -1:].argmax(-1), cache=last.cache, use_cache=True)
-    return (time.perf_counter() - start) / _DECODED
+    return (_now() - start) / _DECODED
 
 
 PHASES: dict[str, Callable[[], float]] = {"training": _training, "prefill": _prefill, "decoding": _decoding}
@@ -178,6 +185,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=2048)
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
+    parser.add_argument("--device", choices=["cpu", "cuda", "npu"], default="cpu")
     parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=VARIANTS[:2])
     parser.add_argument("--phases", nargs="+", choices=PHASES, default=list(PHASES))
     parser.add_argument("--memory", action=argparse.BooleanOptionalAction, default=True, help="it needs Linux")
