@@ -44,21 +44,39 @@ task_wheel() (
   done
 )
 
-task_npu() {
-  for target in auto pto; do
-    TILELANG_DEFAULT_TARGET=$target scripts/run_test.sh --backend ascend
-  done
+# The products and attention decide a model's speed, so a device checks and times them first, and whole models with them.
+first_operators=(
+  quantized_linear{,_backward} grouped_linear{,_backward,_weight_backward}
+  sparse_attention_{forward,backward} lightning_indexer
+)
+first_tests='_linear|sparse_attention|lightning_indexer|test_on_accelerators'
+
+task_npu() (
+  export TILELANG_DEFAULT_TARGET=auto
+  scripts/run_test.sh --backend ascend -K "$first_tests"
+  python -m cann_ops_tilelang bench --backend ascend "${first_operators[@]}"
+  scripts/run_test.sh --backend ascend -K "not $first_tests"
+  TILELANG_DEFAULT_TARGET=pto scripts/run_test.sh --backend ascend
+)
+
+# on_gpu TESTS OPERATOR...: Most of the time is nvcc's and Inductor's, so the tests and a first pass of the benchmark
+# build in parallel. Only the second pass, which has the GPU to itself, counts.
+on_gpu() {
+  local bench=(python -m cann_ops_tilelang bench --backend cuda --tokens 8192)
+  python -m pytest -m 'not sweep and not benchmark' --backend cuda -K "$1" --numprocesses auto --dist worksteal
+  shift
+  echo "$@" | xargs --max-args $(($# / 24 + 1)) --max-procs 8 "${bench[@]}" >/dev/null 2>&1 || true
+  "${bench[@]}" "$@"
 }
 
-# In the active environment, from the source tree, with no network. Most of its time is nvcc's and Inductor's, so the
-# tests and a first pass of the benchmark build in parallel. Only the second pass, which has the GPU to itself, counts.
+# In the active environment, from the source tree, with no network.
 task_gpu() (
   export PYTHONPATH=$root/src${PYTHONPATH:+:$PYTHONPATH}
-  bench=(python -m cann_ops_tilelang bench --backend cuda --tokens 8192)
-  python -m pytest -m 'not sweep and not benchmark' --backend cuda --numprocesses auto --dist worksteal
-  python -c 'from cann_ops_tilelang.evaluation.cases import OPERATORS; print(*OPERATORS)' |
-    xargs --max-args 3 --max-procs 8 "${bench[@]}" >/dev/null 2>&1 || true
-  "${bench[@]}"
+  on_gpu "$first_tests" "${first_operators[@]}"
+  listing='import sys; from cann_ops_tilelang.evaluation.cases import operators
+print(*(each.name for each in operators() if "cuda" in each.backends and each.name not in sys.argv))'
+  others=$(python -c "$listing" "${first_operators[@]}")
+  on_gpu "not $first_tests" $others
 )
 
 task_benchmark() {

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from cann_ops_tilelang.evaluation import cases
+
 SCRIPTS = Path(__file__).parents[1] / "scripts"
 
 # It logs each call, and exits with the status that STATUSES gives to the first pattern that the call matches.
@@ -77,15 +79,24 @@ def test_the_counts_guard_the_task(task, script):
     assert script("run_ci.sh", task, statuses="run-benchmark.*ascend-sim=1")[0] == 1
 
 
-def test_the_npu_task_runs_under_both_targets(script):
-    status, calls = script("run_ci.sh", OPS_TILELANG_CI_TASK="npu")
-    assert (status, [call.split()[-1] for call in calls]) == (0, ["target=auto"] * 2 + ["target=pto"] * 2)
-    assert script("run_ci.sh", "npu", statuses="target=auto=1")[0] == 1
+def test_the_npu_task_checks_and_times_the_products_first_and_runs_under_both_targets(script):
+    status, (first, bench, rest, pto) = script("run_ci.sh", OPS_TILELANG_CI_TASK="npu", LARGE_TESTS="0")
+    assert (status, "-K _linear|" in first, "-K not _linear|" in rest, "-K" in pto) == (0, True, True, False)
+    assert "bench --backend ascend quantized_linear " in bench
+    assert [call.split()[-1] for call in (first, bench, rest, pto)] == ["target=auto"] * 3 + ["target=pto"]
+    assert [script("run_ci.sh", "npu", statuses=f"{stage}=1")[0] for stage in ("auto", "ascend.quant", "pto")] == [
+        1
+    ] * 3
 
 
-def test_the_gpu_task_tests_and_then_benchmarks(script):
+def test_the_gpu_task_checks_and_times_the_products_first(script):
     status, calls = script("run_ci.sh", "gpu", OPS_TILELANG_NO_VENV="0")
-    assert (status, "--backend cuda " in calls[0], "bench --backend cuda --tokens 8192" in calls[-1]) == (0, True, True)
+    first, rest = (number for number, call in enumerate(calls) if "pytest" in call)
+    assert (status, first, "cuda -K _linear|" in calls[0], "cuda -K not _linear|" in calls[rest]) == (0, 0, True, True)
+    (timed,) = (call for call in calls[:rest] if "bench" in call and "quantized_linear " in call and "indexer" in call)
+    named = {each.name for each in cases.operators(timed.split()[8:-1]) if "cuda" in each.backends}
+    assert named >= {each.name for each in cases.operators() if each.family == "linear" and "cuda" in each.backends}
+    assert "bench --backend cuda --tokens 8192" in calls[-1]
     assert [script("run_ci.sh", "gpu", statuses=f"{stage}=1")[0] for stage in ("pytest", "tokens")] == [1, 1]
 
 
