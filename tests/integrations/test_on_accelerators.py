@@ -42,20 +42,43 @@ def test_a_patched_deepseek_v4_takes_the_step_that_it_does_on_the_cpu(target):
 
 
 @on_each_accelerator
+@pytest.mark.level(2, backend="ascend-sim")
+@pytest.mark.level(2, backend="cuda-sim")
+@pytest.mark.parametrize("uses_autocast", [False, True])
+def test_in_bf16_the_step_is_as_near_to_fp32_as_the_plain_models(uses_autocast, target):
+    """Every expert and every entry is chosen, since a choice that rounding flips would outweigh all else."""
+    patched, plain = (each.bfloat16().float() for each in twins(num_experts_per_tok=4, index_topk=16))
+    plain.set_experts_implementation("eager")
+    ids = tokens(2, 23)
+    exact = step(plain, ids)
+
+    def error(model, device):
+        model.forward = torch.autocast(device.type, torch.bfloat16, uses_autocast)(model.forward)
+        results = step(model.to(device, torch.float32 if uses_autocast else torch.bfloat16), ids.to(device))
+        return diff(*(torch.cat([each[name].flatten().float().cpu() for name in exact]) for each in (results, exact)))
+
+    bound, errors = min(1.5 * error(plain, torch.device("cpu")), 1e-2), []
+    with targets.running_on(target) as device:
+        calls = operator_calls(lambda: errors.append(error(patched, device)))
+    assert calls.keys() >= BACKWARDS
+    assert errors[0] < bound
+
+
+@on_each_accelerator
 def test_a_quantized_deepseek_v4_reads_a_prompt_and_decodes_as_on_the_cpu(target, tmp_path):
     twins(q_lora_rank=32, o_lora_rank=32)[1].save_pretrained(tmp_path)
     ids, actual = tokens(1, 25), []
 
     @torch.no_grad()
     def logits(device):
-        model = patch(load(tmp_path, scheme="fp8-block", expert_dtype="fp4", device_map=device))
+        model = patch(load(tmp_path, scheme="deepseek-v4", device_map=device))
         first = model(ids[:, :-2].to(device), use_cache=True)
         steps = [model(each.to(device), cache=first.cache) for each in ids[:, -2:].split(1, 1)]
         return torch.cat([each.logits for each in (first, *steps)], 1).cpu()
 
     with targets.running_on(target) as device:
         calls = operator_calls(lambda: actual.append(logits(device)))
-    assert calls.keys() >= FORWARDS | {"quantized_linear"}
+    assert calls.keys() >= FORWARDS - {"grouped_linear"} | {"quantized_linear", "grouped_quantized_linear"}
     assert diff(actual[0], logits("cpu")) < 1e-8
 
 
