@@ -10,8 +10,8 @@ import pytest
 from cann_ops_tilelang import simulate
 from cann_ops_tilelang.backends import cuda, dry_run
 from cann_ops_tilelang.backends.cuda import lowering
-from cann_ops_tilelang.evaluation import benchmark, cases
-from cann_ops_tilelang.evaluation.case import Case
+from cann_ops_tilelang.evaluation import benchmark, cases, coverage
+from cann_ops_tilelang.evaluation.case import Case, Model, everywhere
 
 pytestmark = pytest.mark.sweep
 
@@ -95,7 +95,9 @@ def test_every_kernel_compiles_exactly_and_without_spills(family, architecture, 
         wrong = {
             "spills": any(spills),
             "keeps an array in local memory": frame > (8 if "assert" in kernel.lowered.source else 0),
-            "has a floating-point atomic": re.search(r"\b(atom|red)\.", ptx),
+            "has an atomic, other than on integers in shared memory": re.search(
+                r"\b(atom|red)\.(?!shared\.(add|max)\.[su]32)", ptx
+            ),
             "divides approximately": re.search(r"\b(div|rcp|r?sqrt)\.(approx|full)", ptx),
             "flushes subnormals": family == "quant" and re.search(r"(?<!ex2\.approx)\.ftz", ptx),  # `expf` has that
             "has no 16-byte load": kernel in streaming and not re.search(rf"\bld{SIXTEEN_BYTES}", ptx),
@@ -109,6 +111,21 @@ def test_every_kernel_compiles_exactly_and_without_spills(family, architecture, 
             f"\n{len(kernels)} kernels of {family} for {architecture}, with up to {max(registers.values())} registers"
         )
     assert faults == []
+
+
+@pytest.mark.family("attention")
+@pytest.mark.parametrize(("architecture", "kibibytes"), [("sm_80", 163), ("sm_89", 99), ("sm_90a", 227)])
+def test_attention_to_wide_heads_fits_each_gpu(architecture, kibibytes, nvcc, tmp_path, monkeypatch):
+    """How much of a window these kernels keep depends on the GPU's shared memory."""
+    monkeypatch.setattr(cuda, "shared_memory_limit", lambda _: kibibytes << 10)
+    operators = cases.operators(["sparse_attention_forward", "sparse_attention_backward", "lightning_indexer"])
+    calls = coverage.calls(operators, Model([], dtypes=["bf16", "fp32"]))
+    calls += [Case(operators[-1], everywhere(tokens=3, size=256, dtype=dtype)) for dtype in ("bf16", "fp32")]
+    kernels = list(dict.fromkeys(kernel for case in calls for kernel in kernels_of(case)))
+    reports, _ = compile_together(nvcc, architecture, kernels, tmp_path)
+    for kernel in kernels:
+        kernel.lowered.require_shared_memory(kibibytes << 10)
+    assert [str(each.definition) for each in kernels if " 0 bytes stack frame" not in reports[each]] == []
 
 
 @pytest.mark.parametrize("operator", ["engram_gate_bwd", "mhc_multilayer_recompute", "per_block_cast_lossless"])

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cann_ops_tilelang.attention.ascend.heads import fetch_angles
+from cann_ops_tilelang.attention.ascend.threads import prepare
 from cann_ops_tilelang.attention.tiled.padding import COLUMNS, width_of
 from cann_ops_tilelang.attention.tiled.slots import EMPTY, LONGEST_WINDOW
 from cann_ops_tilelang.attention.tiled.sparse_attention import Tiling
@@ -46,7 +46,7 @@ class Shape:
         return self.width // COLUMNS
 
     def tiling(self, call: Call) -> Tiling:
-        return Tiling(self.heads, CHUNK, self.window, max(call.cores // 2, 1))
+        return Tiling(prepare(), self.heads, CHUNK, self.window, max(call.cores // 2, 1))
 
 
 def shape_of(q: Tensor, layers: int) -> Shape:
@@ -156,7 +156,7 @@ def _fetch(core: Core, query: A.Expr, first: A.Expr, count: A.Expr, keys: A.Buff
 @T.macro
 def start(core: Core, query: A.Expr, count: A.Expr, angles: A.Buffer) -> None:
     """Fetch a query's angles, and what its window lacks."""
-    fetch_angles(angles, query, core.angles_ub)
+    T.copy(angles[query, :], core.angles_ub)
     _fetch(core, query, 0, T.min(count * CHUNK, core.shape.window), core.window_l1)
 
 

@@ -21,11 +21,6 @@ def set_of_head(target: T.Ref, value: A.Expr) -> None:
 
 
 @T.macro
-def fetch_angles(angles: A.Buffer, query: A.Expr, angles_ub: A.Buffer) -> None:
-    T.copy(angles[T.min(query, angles.shape[0] - 1), :], angles_ub)
-
-
-@T.macro
 def rotated(pair: A.Pair, angles: T.Ref, sign: float) -> A.Pair:
     """Rotate a step by the query's angles, or with a `sign` of -1 back, which is also the transposed map."""
     cosines, sines = A.load(angles)

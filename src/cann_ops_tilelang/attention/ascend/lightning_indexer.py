@@ -1,14 +1,12 @@
-"""The indexer's kernels. An AI core holds a panel of keys in L1, and a run of queries passes them.
+"""The indexer's scores. An AI core holds a panel of keys in L1, and a run of queries passes them.
 
-Each of its vector cores adds up the heads for half of the panel. SIMT threads then choose.
+Each of its vector cores adds up the heads for half of the panel.
 """
-
-from functools import partial
 
 import torch
 from torch import Tensor
 
-from cann_ops_tilelang.attention.tiled import choosing
+from cann_ops_tilelang.attention.ascend.threads import keep_best
 from cann_ops_tilelang.attention.tiled import lightning_indexer as tiled
 from cann_ops_tilelang.attention.tiled.padding import width_of
 from cann_ops_tilelang.backends import ascend
@@ -20,7 +18,7 @@ _HEADS, _PANEL, _RUN = 64, 2 * A.STEP, 32
 
 
 def choose(call: Call, *, q: Tensor, weights: Tensor, keys: Tensor, counts: Tensor, indices: Tensor) -> None:
-    kernels = score_keys(q.dtype, width_of(q)), partial(keep_best(), call.cores)
+    kernels = score_keys(q.dtype, width_of(q)), keep_best()
     tiled.choose(call, (_HEADS, _PANEL), kernels, (q, weights, keys, counts), indices)
 
 
@@ -42,10 +40,8 @@ def score_keys(dtype: torch.dtype, width: int) -> A.PrimFunc:
         with T.MixedKernel(batch * runs * panels) as (task, side):
             T.assume(heads % _HEADS == 0)
             keys_l1, q_l1 = T.alloc_l1((_PANEL, width), element), T.alloc_l1((_HEADS, width), element)
-            products_l0, products_ub = (
-                T.alloc_l0c((_HEADS, _PANEL), "float32"),
-                T.alloc_shared((_HEADS, A.STEP), "float32"),
-            )
+            products_l0 = T.alloc_l0c((_HEADS, _PANEL), "float32")
+            products_ub = T.alloc_shared((_HEADS, A.STEP), "float32")
             weights_ub, scores_ub = T.alloc_shared((_HEADS,), "float32"), T.alloc_shared((A.STEP,), "float32")
             T.annotate_buffer_versions(dict.fromkeys((q_l1, products_l0, products_ub, weights_ub, scores_ub), 2))
             top, run = T.truncmod(task, panels) * _PANEL, T.truncdiv(task, panels)
@@ -71,26 +67,3 @@ def score_keys(dtype: torch.dtype, width: int) -> A.PrimFunc:
                     T.copy(scores_ub, scores[b, first + i, top + side * A.STEP : top + (side + 1) * A.STEP])
 
     return score_keys
-
-
-@ascend.kernel
-def keep_best() -> A.PrimFunc:
-    queries, pitch, k = map(T.dynamic, ("queries", "pitch", "k"))
-
-    @T.prim_func
-    def keep_best(
-        cores: T.int32,
-        scores: T.Tensor((queries, pitch), "float32"),
-        counts: T.Tensor((queries,), "int32"),
-        indices: T.Tensor((queries, k), "int32"),
-    ) -> None:
-        # The threads have their own guards and barriers.
-        passes = "thread_storage_sync", "safe_memory_legalize", "loop_unswitching"
-        T.annotate_pass_configs({f"tl.disable_{name}": True for name in passes})
-        with T.Kernel(T.min(cores, queries)) as core:
-            tallies = T.alloc_shared(choosing.TALLIES, "int32")
-            for query in T.Persistent([queries], cores, core, group_size=1):
-                with T.SimtVF(threads=choosing.THREADS):
-                    choosing.keep_best(T.get_thread_binding(), tallies, scores, counts, indices, query)
-
-    return keep_best

@@ -25,7 +25,7 @@ def forward(call: Call, *, operands: Operands, out: Tensor, lse: Tensor) -> None
 
 @ascend.kernel
 def attend(shape: Shape) -> A.PrimFunc:
-    queries, heads, rows, slots, tables = map(T.dynamic, ("queries", "heads", "rows", "slots", "tables"))
+    queries, heads, rows, slots = map(T.dynamic, ("queries", "heads", "rows", "slots"))
     element, width, half = A.element(shape.dtype), shape.width, shape.half
 
     @T.prim_func
@@ -36,7 +36,7 @@ def attend(shape: Shape) -> A.PrimFunc:
         fetches: T.Tensor((queries, slots), "int32"),
         counts: T.Tensor((queries,), "int32"),
         sinks: T.Tensor((heads,), "float32"),
-        angles: T.Tensor((tables, width), "float32"),
+        angles: T.Tensor((queries, width), "float32"),
         real_heads: T.int32,
         size: T.int32,
         scale: T.float32,

@@ -50,7 +50,7 @@ def backward(call: Call, *, operands: Operands, grad_out: Tensor, out: Tensor, l
 @ascend.kernel
 def by_head(dtype: torch.dtype, width: int, half: int) -> A.PrimFunc:
     """A task is the heads of one query that a vector core will have."""
-    queries, heads, both, tables = map(T.dynamic, ("queries", "heads", "both", "tables"))
+    queries, heads, both = map(T.dynamic, ("queries", "heads", "both"))
     element, parts = A.element(dtype), heads // half
 
     @T.prim_func
@@ -62,7 +62,7 @@ def by_head(dtype: torch.dtype, width: int, half: int) -> A.PrimFunc:
         lse: T.Tensor((queries, heads), "float32"),
         counts: T.Tensor((queries,), "int32"),
         sinks: T.Tensor((heads,), "float32"),
-        angles: T.Tensor((tables, width), "float32"),
+        angles: T.Tensor((queries, width), "float32"),
         real_heads: T.int32,
         size: T.int32,
         norm_eps: T.float32,
@@ -82,7 +82,7 @@ def by_head(dtype: torch.dtype, width: int, half: int) -> A.PrimFunc:
                 query, top = T.truncdiv(task, parts), T.truncmod(task, parts) * half
                 count = counts[query]
                 with T.Task():
-                    rows_of.fetch_angles(angles, query, angles_ub)
+                    T.copy(angles[query, :], angles_ub)
                     T.copy(q[query, top : top + half, :], q_ub)
                     T.copy(grad_out[query, top : top + half, :], grad_ub)
                     T.copy(out[query, top : top + half, :], out_ub)
@@ -115,7 +115,7 @@ def by_head(dtype: torch.dtype, width: int, half: int) -> A.PrimFunc:
 @ascend.kernel
 def by_query(shape: Shape) -> A.PrimFunc:
     """The gradient of `q` stays in L0C until the last chunk."""
-    queries, heads, both, rows, slots, tables = map(T.dynamic, ("queries", "heads", "both", "rows", "slots", "tables"))
+    queries, heads, both, rows, slots = map(T.dynamic, ("queries", "heads", "both", "rows", "slots"))
     element, width, half = A.element(shape.dtype), shape.width, shape.half
 
     @T.prim_func
@@ -125,7 +125,7 @@ def by_query(shape: Shape) -> A.PrimFunc:
         kv: T.Tensor((rows, width), element),
         fetches: T.Tensor((queries, slots), "int32"),
         counts: T.Tensor((queries,), "int32"),
-        angles: T.Tensor((tables, width), "float32"),
+        angles: T.Tensor((queries, width), "float32"),
         factors: T.Tensor((queries, both, width), element),
         numbers: T.Tensor((queries, 4, heads), "float32"),
         size: T.int32,

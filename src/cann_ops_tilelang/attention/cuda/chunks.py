@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import torch
 
 from cann_ops_tilelang.attention.cuda import tiles
+from cann_ops_tilelang.attention.cuda.threads import prepare
 from cann_ops_tilelang.attention.cuda.tiles import GAP, PAIRS, SIDE
 from cann_ops_tilelang.attention.tiled.padding import width_of
 from cann_ops_tilelang.attention.tiled.slots import EMPTY, KEPT, LONGEST_WINDOW
@@ -61,7 +62,7 @@ class Shape:
         return CHUNK // self.team
 
     def tiling(self, call: Call) -> Tiling:
-        return Tiling(self.heads, CHUNK, self.window, call.cores)
+        return Tiling(prepare(), self.heads, CHUNK, self.window, call.cores)
 
     def head(self, tile: C.Expr) -> C.Expr:
         """Return the first head, within the group, of one of this warp's tiles."""
@@ -172,7 +173,7 @@ def _fetch(block: Block, query: C.Expr, chunk: C.Expr, chunks: C.Expr) -> None:
 def rotate(values: C.Buffer, angles: C.Buffer, query: C.Expr, column: C.Expr, sign: float) -> None:
     """Rotate a pair by the query's angle, or with a `sign` of -1 back, which is also the transposed map."""
     angle = C.floats(2)
-    C.move(angle[0], angles[T.min(query, angles.shape[0] - 1), column], 2)
+    C.move(angle[0], angles[query, column], 2)
     first = C.keep(C.fma(values[0], angle[0], values[1] * (angle[1] * -sign)))
     values[1] = C.fma(values[0], angle[1] * sign, values[1] * angle[0])
     values[0] = first

@@ -1,11 +1,11 @@
-"""The indexer's kernels. A block holds some keys in registers, and a run of queries passes them, a few heads a step."""
+"""The indexer's scores. A block holds some keys in registers, and a run of queries passes them, a few heads a step."""
 
 import torch
 from torch import Tensor
 
 from cann_ops_tilelang.attention.cuda import tiles
+from cann_ops_tilelang.attention.cuda.threads import keep_best
 from cann_ops_tilelang.attention.cuda.tiles import GAP, PAIRS, SIDE
-from cann_ops_tilelang.attention.tiled import choosing
 from cann_ops_tilelang.attention.tiled import lightning_indexer as tiled
 from cann_ops_tilelang.attention.tiled.padding import width_of
 from cann_ops_tilelang.backends import cuda
@@ -111,19 +111,3 @@ def _add_heads(totals: C.Buffer, sums: C.Buffer, weights: C.Buffer, start: tuple
                 for key in T.unroll(totals.shape[0]):
                     product = sums[tiles.element(key // 2, 2 * side + key % 2) + i]
                     totals[key] = C.fma(weight, T.Select(product < 0, 0.0, product), totals[key])
-
-
-@cuda.kernel
-def keep_best() -> C.PrimFunc:
-    queries, pitch, k = C.sizes("queries", "pitch", "k")
-
-    @T.prim_func
-    def keep_best(
-        scores: T.Tensor((queries, pitch), "float32"),
-        counts: T.Tensor((queries,), "int32"),
-        indices: T.Tensor((queries, k), "int32"),
-    ) -> None:
-        with T.Kernel(C.blocks(queries, 1), threads=choosing.THREADS) as query:
-            choosing.keep_best(C.thread(), T.alloc_shared(choosing.TALLIES, "int32"), scores, counts, indices, query)
-
-    return keep_best

@@ -21,7 +21,7 @@ def forward(call: Call, *, operands: Operands, out: Tensor, lse: Tensor) -> None
 
 @cuda.kernel
 def attend(shape: Shape) -> C.PrimFunc:
-    queries, heads, rows, slots, tables = C.sizes("queries", "heads", "rows", "slots", "tables")
+    queries, heads, rows, slots = C.sizes("queries", "heads", "rows", "slots")
     element, width = C.element(shape.dtype), shape.width
 
     @T.prim_func
@@ -31,7 +31,7 @@ def attend(shape: Shape) -> C.PrimFunc:
         fetches: T.Tensor((queries, slots), "int32"),
         counts: T.Tensor((queries,), "int32"),
         sinks: T.Tensor((heads,), "float32"),
-        angles: T.Tensor((tables, width), "float32"),
+        angles: T.Tensor((queries, width), "float32"),
         real_heads: T.int32,
         size: T.int32,
         scale: T.float32,

@@ -1,4 +1,4 @@
-"""The three kernels of the backward of sparse attention, which `tiled/sparse_attention.py` describes."""
+"""The kernels of the backward of sparse attention, which `tiled/sparse_attention.py` describes."""
 
 import operator
 
@@ -32,7 +32,7 @@ def backward(call: Call, *, operands: Operands, grad_out: Tensor, out: Tensor, l
 
 @cuda.kernel
 def by_query(shape: Shape) -> C.PrimFunc:
-    queries, heads, both, rows, slots, tables = C.sizes("queries", "heads", "both", "rows", "slots", "tables")
+    queries, heads, both, rows, slots = C.sizes("queries", "heads", "both", "rows", "slots")
     element, width = C.element(shape.dtype), shape.width
 
     @T.prim_func
@@ -42,7 +42,7 @@ def by_query(shape: Shape) -> C.PrimFunc:
         fetches: T.Tensor((queries, slots), "int32"),
         counts: T.Tensor((queries,), "int32"),
         sinks: T.Tensor((heads,), "float32"),
-        angles: T.Tensor((tables, width), "float32"),
+        angles: T.Tensor((queries, width), "float32"),
         real_heads: T.int32,
         size: T.int32,
         scale: T.float32,

@@ -1,1 +1,1 @@
-"""What Ascend and CUDA share: padding the operands to whole tiles, the order of the launches, and choosing keys."""
+"""What Ascend and CUDA share: padding to whole tiles, the order of the launches, and the kernels for indices."""

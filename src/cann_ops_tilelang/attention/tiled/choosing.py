@@ -1,26 +1,30 @@
-"""Choosing a query's best keys, written once for a block of CUDA's threads and for Ascend's SIMT threads."""
+"""The kernel that chooses each query's best keys. It has one thread for each value of a byte."""
 
-from typing import Any, TypeAlias
-
-from cann_ops_tilelang.backends.deferred import Language
-
-Expr: TypeAlias = Any
-Buffer: TypeAlias = Any
-
-T: Any = Language("tilelang.language.common")
-
-THREADS = 256
-"""One for each value of a byte."""
-TALLIES = 2, THREADS
-"""The shape of the int32 memory that the threads share."""
+from cann_ops_tilelang.attention.tiled.threads import THREADS, Buffer, Expr, OnThreads, PrimFunc, T
 
 _SIGN, _INFINITY = 2**31, 0x7F800000
 
 
+def keep_best(on_threads: OnThreads) -> PrimFunc:
+    """A task is one query."""
+    queries, pitch, k = map(T.dynamic, ("queries", "pitch", "k"))
+
+    @T.prim_func
+    def keep_best(
+        cores: T.int32,
+        scores: T.Tensor((queries, pitch), "float32"),
+        counts: T.Tensor((queries,), "int32"),
+        indices: T.Tensor((queries, k), "int32"),
+    ) -> None:
+        on_threads(queries, cores, _choose, scores, counts, indices)
+
+    return keep_best
+
+
 @T.macro
-def keep_best(thread: Expr, tallies: Buffer, scores: Buffer, counts: Buffer, indices: Buffer, query: Expr) -> None:
+def _choose(thread: Expr, tallies: Buffer, query: Expr, scores: Buffer, counts: Buffer, indices: Buffer) -> None:
     """Write a query's row of `indices`. Its scores are read only if it sees more keys than that has slots."""
-    count, k = T.alloc_var("int32", counts[query]), T.cast(indices.shape[1], "int32")
+    count, k = T.alloc_var("int32", counts[query]), indices.shape[1]
     if count <= k:
         for slot in T.serial(thread, k, THREADS):
             indices[query, slot] = T.Select(slot < count, slot, -1)

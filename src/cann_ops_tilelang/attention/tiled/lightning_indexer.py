@@ -37,4 +37,4 @@ def choose(
             scores = scratch[: batch - top, : tokens - first]
             if rows:
                 score_keys(q[own], weights[own], keys[own[0]], counts[own], scores, own_heads, k)
-            keep_best(*(each.flatten(0, 1) for each in (scores, counts[own], indices[own])))
+            keep_best(call.cores, *(each.flatten(0, 1) for each in (scores, counts[own], indices[own])))

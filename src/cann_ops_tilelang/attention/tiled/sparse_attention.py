@@ -13,24 +13,29 @@ from torch import Tensor
 
 from cann_ops_tilelang.attention.operands import Gradients, Operands
 from cann_ops_tilelang.attention.tiled.padding import padded, round_up, width_of
-from cann_ops_tilelang.attention.tiled.slots import arrange, padded_slots
 from cann_ops_tilelang.runtime import Call
 
 Launch = Callable[..., None]
 
-_LONGEST_RUN = 16
+_RUN = 16  # of the forward, unless there are fewer queries or very many
+_MOST_WAVES = 1024  # Ascend launches at most 65535 blocks
 _SLAB_BYTES = 256 << 20
-_LARGEST = torch.finfo(torch.float32).max
 
 
 class Tiling(NamedTuple):
-    """What a back end's kernel takes at a time."""
+    """What a back end's kernel takes at a time, and the kernel of `slots.py` that prepares it."""
 
+    prepare: Launch
     heads: int
     """Of a group."""
     chunk: int
     window: int
     cores: int
+
+    def sizes(self, operands: Operands) -> tuple[int, int, int]:
+        """Return a query's heads, their width and its slots, with padding."""
+        q, slots = operands.q, max(operands.indices.shape[2], 1)
+        return round_up(q.shape[2], self.heads), width_of(q), round_up(slots, self.chunk)
 
 
 class Inputs(NamedTuple):
@@ -39,11 +44,12 @@ class Inputs(NamedTuple):
     q: Tensor
     kv: Tensor
     fetches: Tensor
+    """For each slot, its row among those of all sequences, `EMPTY`, or `KEPT` if its key is on the chip already."""
     counts: Tensor
-    """Of each query's chunks."""
+    """Of each query's chunks, up to the last that is not empty."""
     sinks: Tensor
     angles: Tensor
-    """For each pair of columns its cosine and its sine. A single row serves all queries."""
+    """For each pair of columns its cosine and its sine."""
     real_heads: int
     size: int
     scale: float
@@ -53,8 +59,7 @@ class Inputs(NamedTuple):
 
     def of(self, own: slice) -> "Inputs":
         """Return those of some queries."""
-        angles = self.angles[own] if len(self.angles) > 1 else self.angles
-        return self._replace(q=self.q[own], fetches=self.fetches[own], counts=self.counts[own], angles=angles)
+        return self._replace(q=self.q[own], fetches=self.fetches[own], counts=self.counts[own], angles=self.angles[own])
 
 
 class Slab(NamedTuple):
@@ -76,8 +81,8 @@ def forward(call: Call, tiling: Tiling, attend: Launch, operands: Operands, out:
     batch, tokens, heads, _ = out.shape
     if not (tasks := batch * tokens * -(-heads // tiling.heads)):
         return
-    waves = -(-tasks // (tiling.cores * _LONGEST_RUN))
-    inputs, _ = _prepared(operands, tiling, -(-tasks // (tiling.cores * waves)))
+    waves = min(-(-tasks // (tiling.cores * _RUN)), _MOST_WAVES)
+    inputs, _ = _prepared(call, operands, tiling, -(-tasks // (tiling.cores * waves)))
     results = _room_for(call, out, inputs.q.shape), _room_for(call, lse, inputs.q.shape[:2])
     attend(*inputs, *results)
     for result, room in zip((out, lse), results, strict=True):
@@ -98,15 +103,14 @@ def backward(
         grads.kv.zero_()
         grads.sinks.zero_()
         return
-    heads, width = round_up(own_heads, tiling.heads), width_of(grads.q)
-    slots = padded_slots(operands.indices, tiling.chunk)
+    heads, width, slots = tiling.sizes(operands)
     shapes = (2 * heads, slots), (2 * heads, width), (slots, width)
     most = max(_SLAB_BYTES // (dtype.itemsize * sum(height * length for height, length in shapes)), 1)
     runs = min(max(tiling.cores * tiling.heads // heads, 1), most)  # of a slab, so that each core has one task
     run = min(-(-queries // runs), most // runs)
     slab = min(runs * run, queries)
 
-    (inputs, slot_rows), (by_query, by_slot, by_row) = _prepared(operands, tiling, run), kernels
+    (inputs, slot_rows), (by_query, by_slot, by_row) = _prepared(call, operands, tiling, run), kernels
     grad_out, out = (padded(each, heads, width).flatten(0, 1) for each in given[:2])
     lse, grad_q = padded(given[2], heads).flatten(0, 1), _room_for(call, grads.q, inputs.q.shape)
     pulls, sums = call.empty(lse.shape, torch.float32), call.zeros((batch * rows, width), torch.float32)
@@ -131,21 +135,24 @@ def backward(
         torch.sum(pulls[:, :own_heads], 0, out=grads.sinks)
 
 
-def _prepared(operands: Operands, tiling: Tiling, run: int) -> tuple[Inputs, Tensor]:
+def _prepared(call: Call, operands: Operands, tiling: Tiling, run: int) -> tuple[Inputs, Tensor]:
     """Return the inputs, and the row that each slot names."""
     q, kv, indices, sinks, cos_sin, scale, norm_eps = operands
-    (_, _, own_heads, size), width = q.shape, width_of(q)
-    heads = round_up(own_heads, tiling.heads)
-    angles = q.new_zeros((1 if cos_sin is None else cos_sin.shape[:2].numel(), width // 2, 2), dtype=torch.float32)
-    angles[..., 0] = 1
-    if cos_sin is not None:
-        angles[:, (size - cos_sin.shape[2]) // 2 : size // 2] = cos_sin.flatten(0, 1).unflatten(1, (2, -1)).mT
-    # A sink is the first score. Without one, the lowest number stands there until a key displaces it.
-    sinks = angles.new_full((heads,), -_LARGEST) if sinks is None else padded(sinks.clamp(-_LARGEST, _LARGEST), heads)
-    slots = arrange(indices, kv.shape[1], tiling.chunk, tiling.window, run)
-    q, kv = padded(q, heads, width).flatten(0, 1), padded(kv, max(kv.shape[1], 1), width).flatten(0, 1)
+    (batch, tokens, own_heads, size), rows, (heads, width, slots) = q.shape, kv.shape[1], tiling.sizes(operands)
+    queries, indices = batch * tokens, padded(indices, max(indices.shape[2], 1), value=-1)
+    given = (
+        indices.as_strided((queries, indices.shape[2]), (indices.shape[2], 1)).view(torch.int32),
+        call.empty((queries, 0), torch.float32) if cos_sin is None else cos_sin.contiguous().flatten(0, 1),
+        call.empty((0,), torch.float32) if sinks is None else sinks.contiguous(),
+    )
+    named, fetches, counts = (call.empty((queries, *shape), torch.int32) for shape in ([slots], [slots], []))
+    angles, first_scores = call.empty((queries, width), torch.float32), call.empty((heads,), torch.float32)
+    sizes = indices.itemsize // 4, tokens, rows, size, tiling.chunk, min(tiling.window, slots), run
+    tiling.prepare(call.cores, *given, *sizes, named, fetches, counts, angles, first_scores)
+
+    q, kv = padded(q, heads, width).flatten(0, 1), padded(kv, max(rows, 1), width).flatten(0, 1)
     scalars = own_heads, size, scale, -1.0 if norm_eps is None else norm_eps, run
-    return Inputs(q, kv, slots.fetches, slots.chunks, sinks, angles.flatten(1), *scalars), slots.rows
+    return Inputs(q, kv, fetches, counts, first_scores, angles, *scalars), named
 
 
 def _room_for(call: Call, result: Tensor, shape: torch.Size) -> Tensor:
