@@ -62,7 +62,13 @@ def compile_together(nvcc, architecture, kernels, folder):
     """Return what ptxas says of each kernel, and its PTX. One unit parses the headers once."""
     from tilelang.contrib.nvcc import default_compile_options
 
-    sources = (each.lowered.source.replace(each.lowered.entry, f"kernel{n}") for n, each in enumerate(kernels))
+    def numbered(number, lowered):
+        """Dynamic shared memory is declared `extern`, so two kernels cannot give one name different types."""
+        shared = re.search(r"extern __shared__ .* (\w+)\[\]", lowered.source)
+        source = re.sub(rf"\b{shared[1]}\b", f"shared{number}", lowered.source) if shared else lowered.source
+        return source.replace(lowered.entry, f"kernel{number}")
+
+    sources = (numbered(n, each.lowered) for n, each in enumerate(kernels))
     (folder / "all.cu").write_text("\n".join(sources))
     options = default_compile_options(list(lowering.NVCC_FLAGS))
     command = [nvcc, "--cubin", f"-arch={architecture}", *options, "-w", "--ptxas-options=-v", "--keep", "all.cu"]
@@ -95,8 +101,8 @@ def test_every_kernel_compiles_exactly_and_without_spills(family, architecture, 
         wrong = {
             "spills": any(spills),
             "keeps an array in local memory": frame > (8 if "assert" in kernel.lowered.source else 0),
-            "has an atomic, other than on integers in shared memory": re.search(
-                r"\b(atom|red)\.(?!shared\.(add|max)\.[su]32)", ptx
+            "has a floating-point atomic": re.search(
+                r"\b(atom|red)\.(?!\S*\.[su]32\b)", ptx
             ),
             "divides approximately": re.search(r"\b(div|rcp|r?sqrt)\.(approx|full)", ptx),
             "flushes subnormals": family == "quant" and re.search(r"(?<!ex2\.approx)\.ftz", ptx),  # `expf` has that

@@ -90,8 +90,9 @@ def shape_of(q: torch.Tensor, layers: int) -> Shape:
     slices = 4 if is_narrow or width <= 256 else 8
     bands = 8 // slices if heads > SIDE else 1
     height = 2 if is_narrow and layers == 1 and heads > 2 * SIDE else 1
-    # Beside the keys, a head has its partial scores, its weights, its moments and two factors.
-    beside = bands * height * SIDE * 4 * ((layers * slices + 1) * (CHUNK + GAP) + layers * slices * 4 + 2)
+    # Beside the keys and the angles, a head has its partial scores, its weights, its moments and two factors.
+    of_head = (layers * slices + 1) * (CHUNK + GAP) + layers * slices * 4 + 2
+    beside = 4 * (width + bands * height * SIDE * of_head)
     chunks = (cuda.shared_memory_limit(q.device) - beside) // (CHUNK * ((width + GAP) * q.itemsize + 4))
     stages = 3 if chunks >= 3 else 2
     window = min(max(chunks - stages, 0) * CHUNK, LONGEST_WINDOW)
@@ -112,6 +113,7 @@ class Block:
     weights: C.Buffer
     moments: C.Buffer
     """For each layer and head, the lanes' parts of a sum over the columns."""
+    angles: C.Buffer
     upcoming: C.Buffer
     """A register with this thread's entry of the next chunk, so that no copy waits for its address."""
 
@@ -127,6 +129,7 @@ def allocate(shape: Shape, kv: C.Buffer, fetches: C.Buffer) -> Block:
         scores=T.alloc_shared((shape.layers, shape.slices, shape.heads, CHUNK + GAP), "float32"),
         weights=T.alloc_shared((shape.heads, CHUNK + GAP), element),
         moments=T.alloc_shared((shape.layers, shape.heads, shape.slices * 4), "float32"),
+        angles=T.alloc_shared((shape.width,), "float32"),
         upcoming=T.alloc_local((1,), "int32"),
     )
 
@@ -161,7 +164,7 @@ def _fetch(block: Block, query: C.Expr, chunk: C.Expr, chunks: C.Expr) -> None:
             block.named[key] = row
         if row != KEPT:
             source = C.keep(T.max(row, 0))
-            for turn in T.unroll(block.shape.width // (lanes * pack)):
+            for turn in T.unroll(block.shape.width // (lanes * pack), unroll_factor=1):  # or it spills on sm_100
                 column = (turn * lanes + C.thread() % lanes) * pack
                 tiles.start_copy(block.keys[key, column], block.kv[source, column], row != EMPTY)
         if chunk + 1 < chunks:
@@ -170,10 +173,10 @@ def _fetch(block: Block, query: C.Expr, chunk: C.Expr, chunks: C.Expr) -> None:
 
 
 @T.macro
-def rotate(values: C.Buffer, angles: C.Buffer, query: C.Expr, column: C.Expr, sign: float) -> None:
-    """Rotate a pair by the query's angle, or with a `sign` of -1 back, which is also the transposed map."""
+def _rotate(values: C.Buffer, cosine: T.Ref, sign: float) -> None:
+    """Rotate a pair by an angle whose sine follows its `cosine`, or with a `sign` of -1 back: the transposed map."""
     angle = C.floats(2)
-    C.move(angle[0], angles[query, column], 2)
+    C.move(angle[0], cosine, 2)
     first = C.keep(C.fma(values[0], angle[0], values[1] * (angle[1] * -sign)))
     values[1] = C.fma(values[0], angle[1] * sign, values[1] * angle[0])
     values[0] = first
@@ -208,7 +211,7 @@ def hold(
                     else:
                         C.move(partners[0], other[query, top + head, column], 2)
                         part = C.fma(values[0], partners[0], C.fma(values[1], partners[1], part))
-                    rotate(values, angles, query, column, 1.0)
+                    _rotate(values, angles[query, column], 1.0)
                     if copies is not None:
                         C.move(copies[query, layer * x.shape[1] + top + head, column], values[0], 2)
                     tiles.set_pair(held, (layer * shape.height + down) * shape.length + across, 2 * side + half, values)
@@ -292,11 +295,19 @@ def add_weighted(block: Block, place: C.Expr, sums: C.Buffer) -> None:
 
 
 @T.macro
-def each_pair(shape: Shape, sums: C.Buffer, body: Callable[..., None], *operands: object) -> None:
-    """Run `body(values, head, column, *operands)` on a copy of each of this thread's pairs of the sums."""
-    values = C.floats(2)
+def finish(
+    block: Block, sums: C.Buffer, angles: C.Buffer, query: C.Expr, body: Callable[..., None], *operands: object
+) -> None:
+    """After a barrier, rotate each of this thread's pairs of the sums back, for `body(values, head, column, ...)`."""
+    shape, values = block.shape, C.floats(2)
+    # Were they read as in `hold`, the compiler would keep them in registers through all chunks, and spill others.
+    if C.thread() * 4 < shape.width:
+        C.move(block.angles[C.thread() * 4], angles[query, C.thread() * 4], 4)
+    T.sync_threads()
     for down in T.unroll(shape.height):
         for across in T.unroll(shape.length):
             for pair in T.unroll(PAIRS):
+                column = shape.column(across) + tiles.column(pair)
                 C.move(values[0], sums[tiles.element(down * shape.length + across, pair)], 2)
-                body(values, shape.head(down) + tiles.row(pair), shape.column(across) + tiles.column(pair), *operands)
+                _rotate(values, block.angles[column], -1.0)
+                body(values, shape.head(down) + tiles.row(pair), column, *operands)

@@ -80,7 +80,9 @@ def score_keys(dtype: torch.dtype, width: int) -> C.PrimFunc:
                         tiles.await_copies(stages - 2)
                         fetch(staged, q, b, first, step + stages - 1, queries * groups)
                         if count > T.max(own, k):
-                            for part in T.unroll(_HEADS // SIDE):
+                            for part in T.unroll(
+                                _HEADS // SIDE, unroll_factor=height
+                            ):  # fp32 has no registers to spare
                                 sums = tiles.zeros(height)
                                 for across in T.unroll(length):
                                     place = step % stages * _HEADS + part * SIDE

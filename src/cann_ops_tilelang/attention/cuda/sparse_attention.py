@@ -78,8 +78,7 @@ def attend(shape: Shape) -> C.PrimFunc:
                 if is_leader:
                     reciprocals[head] = 1.0 / total
                     lse[query, top + head] = peak + T.log(total)
-                T.sync_threads()
-                chunks.each_pair(shape, sums, _write, reciprocals, angles, query, top, out)
+                chunks.finish(block, sums, angles, query, _write, reciprocals, query, top, out)
 
     return attend
 
@@ -98,16 +97,8 @@ def _shrink(shape: Shape, sums: C.Buffer, decays: C.Buffer) -> None:
 
 @T.macro
 def _write(
-    values: C.Buffer,
-    head: C.Expr,
-    column: C.Expr,
-    reciprocals: C.Buffer,
-    angles: C.Buffer,
-    query: C.Expr,
-    top: C.Expr,
-    out: C.Buffer,
+    values: C.Buffer, head: C.Expr, column: C.Expr, reciprocals: C.Buffer, query: C.Expr, top: C.Expr, out: C.Buffer
 ) -> None:
-    chunks.rotate(values, angles, query, column, -1.0)
     for i in (0, 1):
         values[i] *= reciprocals[head]
     C.move(out[query, top + head, column], values[0], 2)

@@ -91,9 +91,8 @@ def by_query(shape: Shape) -> C.PrimFunc:
                     through_norm[head] = -along_q * rstd * rstd / T.cast(size, "float32")
                     pull = -mean * T.exp(T.min(sinks[top + head] - log, 0.0))
                     pulls[query, top + head] = T.Select(count > 0, pull, 0.0)
-                T.sync_threads()
                 is_normed = T.And(norm_eps >= 0, count > 0)
-                chunks.each_pair(shape, sums, _write, is_normed, through_norm, angles, query, top, q, grad_q)
+                chunks.finish(block, sums, angles, query, _write, is_normed, through_norm, query, top, q, grad_q)
 
     return by_query
 
@@ -105,13 +104,11 @@ def _write(
     column: C.Expr,
     is_normed: C.Expr,
     through_norm: C.Buffer,
-    angles: C.Buffer,
     query: C.Expr,
     top: C.Expr,
     q: C.Buffer,
     grad_q: C.Buffer,
 ) -> None:
-    chunks.rotate(values, angles, query, column, -1.0)
     if is_normed:
         own = C.floats(2)
         C.move(own[0], q[query, top + head, column], 2)
