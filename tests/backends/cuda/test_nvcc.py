@@ -101,9 +101,7 @@ def test_every_kernel_compiles_exactly_and_without_spills(family, architecture, 
         wrong = {
             "spills": any(spills),
             "keeps an array in local memory": frame > (8 if "assert" in kernel.lowered.source else 0),
-            "has a floating-point atomic": re.search(
-                r"\b(atom|red)\.(?!\S*\.[su]32\b)", ptx
-            ),
+            "has a floating-point atomic": re.search(r"\b(atom|red)\.(?!\S*\.[su]32\b)", ptx),
             "divides approximately": re.search(r"\b(div|rcp|r?sqrt)\.(approx|full)", ptx),
             "flushes subnormals": family == "quant" and re.search(r"(?<!ex2\.approx)\.ftz", ptx),  # `expf` has that
             "has no 16-byte load": kernel in streaming and not re.search(rf"\bld{SIXTEEN_BYTES}", ptx),
