@@ -153,6 +153,9 @@ class Operator:
     """The bound on `compare.diff`, or `None` for equal bytes."""
     multiplies: bool = False
     """Whether an NPU uses the platform's matmul, whose mode may round the operands. Its tolerance is then 1e-6."""
+    truncates_sums: bool = False
+    """Whether a device's matrix unit may. Over thousands of terms, enough bf16 results then round the other way to
+    need the same 1e-6. The simulators round their sums, so they and all fp32 calls keep `tolerance`."""
     rounds_operands: bool = False
     """Whether a matrix unit takes intermediate values of a bf16 call in bf16. Its tolerance is then `BF16_OPERANDS`."""
     simulated_tokens: int | None = None

@@ -78,10 +78,11 @@ def faults(
     expected: Outputs | None = None,
 ) -> list[str]:
     """Run an operator on fenced copies of CPU arguments, with dirty outputs, and return all that it got wrong."""
-    if operator.multiplies and device.type != "cpu":
+    is_bf16 = any(each.dtype == torch.bfloat16 for _, each in tensors(arguments))
+    if device.type != "cpu" and (operator.multiplies or (operator.truncates_sums and is_bf16)):
         operator = dataclasses.replace(operator, tolerance=_MATMUL_TOLERANCE)
     if _backend_of(device) != "cpu":
-        operator = operator.on_matrix_unit(any(each.dtype == torch.bfloat16 for _, each in tensors(arguments)))
+        operator = operator.on_matrix_unit(is_bf16)
     fences = Fences()
     placed, outputs = _call(operator, arguments, device, layout, fences)
     actual = {name: compare.on_cpu(output) for name, output in outputs.items() if output is not None}

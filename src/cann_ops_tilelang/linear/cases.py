@@ -181,7 +181,7 @@ _SIDES = [
     for backend in ("ascend", "cuda")
 ]
 
-_product = partial(Operator, limits=_SIDES, tolerance=1e-8)
+_product = partial(Operator, limits=_SIDES, tolerance=1e-8, truncates_sums=True)
 
 OPERATORS = [
     _product(
