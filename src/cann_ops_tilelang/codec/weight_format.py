@@ -36,5 +36,10 @@ class WeightFormat(NamedTuple):
         return 4 if self.is_e2m1 else 8 * self.codes.itemsize
 
     @property
+    def item(self) -> torch.dtype:
+        """As what an accelerator takes the codes or values."""
+        return self.codes if self.is_plain else torch.uint8
+
+    @property
     def scale_storage(self) -> str:
         return "uint8" if self.scales in (torch.uint8, torch.float8_e4m3fn) else "float32"

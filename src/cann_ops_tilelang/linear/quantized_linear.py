@@ -23,10 +23,10 @@ def quantized_linear(
 ) -> Tensor:
     """Return `y[t, n] = Σ_k x[t, k] * w[n, k] + bias[n]`, where `w = code * scale * tensor_scale` is never built.
 
-    Sums are in fp32, and are rounded once. With e2m1 codes and few rows, each 16 elements of `x` are first rounded to
-    16-bit integers under one exponent. A NaN or an infinity in a row of `x` makes that row of `y` non-finite, and no
-    other. A row's result does not depend on the thread count, but may differ in its last bits between few rows and
-    many. Gradients go to `x` and `bias`.
+    Sums are in fp32, and are rounded once. A weight may first be rounded to the dtype of `x`. On the CPU, with e2m1
+    codes and few rows, each 16 elements of `x` are rounded to 16-bit integers under one exponent. A NaN or an infinity
+    in a row of `x` makes that row of `y` non-finite, and no other. A row's result does not depend on the count of
+    threads or cores, but may differ in its last bits between few rows and many. Gradients go to `x` and `bias`.
 
     Args:
         x: `(..., K)`, bf16, fp16 or fp32. The result is `(..., N)`, in the same dtype.

@@ -47,7 +47,8 @@ def family_kernels(family):
     """Map every kernel of a family's portable cases to the case, and tell which of them stream."""
     kernels, streaming = {}, set()
     for operator in (each for each in OPERATORS if each.family == family):
-        for variant in (each for each in (*operator.benchmarks, *operator.checks) if each.portable):
+        variants = *operator.benchmarks, *operator.device_benchmarks, *operator.checks
+        for variant in (each for each in variants if each.portable):
             for width in WIDTHS:
                 case = at_width(Case(operator, variant), width)
                 launched = kernels_of(case)

@@ -32,7 +32,7 @@ class Stack:
     codes: Buffer
     scales: Buffer
     tensor_scale: Buffer
-    """Flat, with `parts` factors for each weight, each for `part_rows` rows. It is `None` if there are none."""
+    """Flat, with `parts` factors for each weight, each for `part_rows` rows."""
     parts: Expr
     part_rows: Expr
     height: Expr
@@ -47,7 +47,9 @@ class Decoder:
     reader: Any
     values_ub: Buffer
     parts_ub: Buffer
+    """The tensor scales under its rows, or `None` if there are none."""
     factors_ub: Buffer
+    """The same, with one for each row."""
     decoded_ub: Buffer
     """Its spare row spreads the blocks of one store over the banks."""
 
@@ -60,13 +62,13 @@ class Decoder:
         return int(self.decoded_ub.shape[1])
 
 
-def storage_of(weight_format: WeightFormat) -> Storage:
+def _storage_of(weight_format: WeightFormat) -> Storage:
     block = min(weight_format.block_rows, LONGEST_SIDE), min(weight_format.block_columns, LONGEST_SIDE)
     is_e8m0, is_e4m3 = (weight_format.scales == each for each in (torch.uint8, torch.float8_e4m3fn))
     return Storage(E2M1 if weight_format.is_e2m1 else E4M3, block, 1, False, is_e8m0, is_e4m3)
 
 
-def allocate(stack: Stack, shape: tuple[int, int], dtype: str) -> Decoder:
+def allocate(stack: Stack, shape: tuple[int, int], dtype: str, has_tensor_scale: bool) -> Decoder:
     """Allocate the buffers for tiles of this shape. Half its rows must divide a block's, or be a multiple of them."""
     half = shape[0] // 2, shape[1]
     reader = values_ub = parts_ub = factors_ub = None
@@ -74,11 +76,11 @@ def allocate(stack: Stack, shape: tuple[int, int], dtype: str) -> Decoder:
         values_ub = T.alloc_shared(half, stack.codes.dtype)
         versions = {values_ub: _STAGES}
     else:
-        storage = storage_of(stack.format)
-        stays_narrow = dtype == "bfloat16" and storage.is_exact_in_bf16 and stack.tensor_scale is None
+        storage = _storage_of(stack.format)
+        stays_narrow = dtype == "bfloat16" and storage.is_exact_in_bf16 and not has_tensor_scale
         reader = decoders.allocate(storage, half, dtype if stays_narrow else "float32")
         versions = reader.versions(_STAGES)
-    if stack.tensor_scale is not None:
+    if has_tensor_scale:
         parts_ub, factors_ub = (T.alloc_shared((max(half[0], LANES),), "float32") for _ in range(2))
         versions |= {parts_ub: _STAGES, factors_ub: 1}
     decoded_ub = T.alloc_shared((half[0] + 1, half[1]), dtype)
@@ -95,25 +97,24 @@ def _locate(decoder: Decoder, index: Expr, top: Expr, left: Expr) -> Tile:
 
 
 @T.macro
-def fill(decoder: Decoder, half: Expr, index: Expr, tile_l1: Buffer, top: Expr, left: Expr) -> None:
-    """Decode this core's `half` of a tile of the `index`-th weight. Past the weight, the tile holds anything."""
-    stack, tile = decoder.stack, _locate(decoder, index, top + half * decoder.rows, left)
-    # Both cores decode as many rows as the first has. Else TileLang would schedule each apart, for minutes.
+def fill(decoder: Decoder, vector_core: Expr, index: Expr, tile_l1: Buffer, top: Expr, left: Expr) -> None:
+    """Decode one core's half of a tile of the `index`-th weight. Past the weight, the tile holds anything."""
+    stack, tile = decoder.stack, _locate(decoder, index, top + vector_core * decoder.rows, left)
+    # Both cores decode as many rows as the first has. Else TileLang would schedule each apart, which is slow.
     decoded = replace(tile, height=T.min(decoder.rows, stack.height - top))
-    if stack.tensor_scale is not None:
+    if decoder.parts_ub is not None:
         part = A.computed_once(T.truncdiv(tile.top, stack.part_rows))
     with T.Task():
         if decoder.reader is None:
-            first = tile.rows_before + tile.top
-            values = stack.codes[first : first + tile.height, left : left + tile.width]
-            T.copy(values, decoder.values_ub[: tile.height, : tile.width])
+            first, height, width = tile.rows_before + tile.top, tile.height, tile.width
+            T.copy(stack.codes[first : first + height, left : left + width], decoder.values_ub[:height, :width])
         else:
             decoders.fetch(decoder.reader, stack.codes, stack.scales, tile)
-        if stack.tensor_scale is not None:
-            start, count = index * stack.parts + part, T.min(decoder.rows, stack.parts - part)
+        if decoder.parts_ub is not None:
+            start, count = index * stack.parts + part, T.max(T.min(decoder.rows, stack.parts - part), 0)
             T.copy(stack.tensor_scale[start : start + count], decoder.parts_ub[:count])
     with T.SimdVF():
-        if stack.tensor_scale is not None:
+        if decoder.parts_ub is not None:
             _spread_factors(decoder, tile, part)
         if decoder.reader is not None:
             decoders.spread_scales(decoder.reader, decoded)
@@ -128,10 +129,9 @@ def _spread_factors(decoder: Decoder, tile: Tile, first_part: Expr) -> None:
     """Give each row its tensor scale. The barrier of `spread_scales` follows."""
     part_rows = S.vdup(T.uint32(decoder.stack.part_rows), "uint32")
     lanes = S.vadds(lane_numbers(), T.uint32(tile.top - first_part * decoder.stack.part_rows))
-    parts_ub = decoder.parts_ub
     for k in T.serial(T.ceildiv(decoder.rows, LANES)):
         parts = S.vdiv(S.vadds(lanes, T.uint32(k * LANES)), part_rows)
-        factors = S.vgather2(T.access_ptr(parts_ub[0], "r", extent=parts_ub.shape[0]), parts)
+        factors = S.vgather2(T.access_ptr(decoder.parts_ub[0], "r", extent=decoder.parts_ub.shape[0]), parts)
         S.vsts(decoder.factors_ub[k * LANES], factors)
 
 

@@ -84,11 +84,15 @@ class Matrix:
     def needs_no_decoding(self) -> bool:
         return self.format.codes == self.reading.dtype and self.reading.pieces == 1
 
+    def offset(self, row: C.Expr, column: C.Expr, unit: int = 1) -> C.Expr:
+        """Return the place of an element, in units that divide the width and the column."""
+        return flat_index(self.top + row, T.truncdiv(self.width, unit), T.truncdiv(column, unit))
+
     def scale_entry(self, row: C.Expr, column: C.Expr) -> C.Expr:
         """Return the scale of an element for `scales.expand`. This does not wait for the load."""
         i, down = _block(row, self.height, self.format.block_rows)
         j, across = _block(column, self.width, self.format.block_columns)
-        entry = self.scales[(C.wide(self.index) * down + i) * across + j]
+        entry = self.scales[flat_index(self.index * down + i, across, j)]
         return C.bits(entry) if self.scales.dtype == "float32" else T.cast(entry, "uint32")
 
 
@@ -102,8 +106,10 @@ class Runs:
     factors: C.Buffer
 
 
-def item_type(weight_format: WeightFormat) -> str:
-    return C.element(weight_format.codes) if weight_format.is_plain else "uint8"
+def flat_index(row: C.Expr, width: C.Expr, column: C.Expr) -> C.Expr:
+    """Return a 64-bit index of 32-bit parts. TileLang would widen their formulas too, which costs many registers."""
+    row, width, column = (C.wide(C.keep(T.cast(each, "int32"))) for each in (row, width, column))
+    return C.keep(row * width + column)
 
 
 def _block(position: C.Expr, size: C.Expr, block: int) -> tuple[C.Expr, C.Expr]:
@@ -113,7 +119,7 @@ def _block(position: C.Expr, size: C.Expr, block: int) -> tuple[C.Expr, C.Expr]:
 
 def allocate(matrix: Matrix, count: int) -> Runs:
     values = count * matrix.reading.run
-    items = T.alloc_local((values // matrix.per_item,), item_type(matrix.format))
+    items = T.alloc_local((values // matrix.per_item,), C.element(matrix.format.item))
     return Runs(matrix, items, T.alloc_local((values // matrix.span,), "uint32"), C.floats(count))
 
 
@@ -123,19 +129,20 @@ def fetch(runs: Runs, slot: C.Expr, row: C.Expr, column: C.Expr) -> None:
     matrix, run = runs.matrix, runs.matrix.reading.run
     items, entries = run // matrix.per_item, run // matrix.span
     pack = min(items, 128 // runs.items.dtype.bits)
-    for i in T.unroll(items):
-        runs.items[slot * items + i] = T.cast(0, runs.items.dtype)
+    words = run * matrix.format.bits // 32
+    for i in T.unroll(words):
+        C.words(runs.items)[slot * words + i] = T.uint32(0)
     for i in T.unroll(entries):
         runs.entries[slot * entries + i] = T.uint32(0)
     runs.factors[slot] = 1.0
     if row < matrix.height and column < matrix.width:
         if matrix.reading.is_ragged:
-            first = C.keep(((matrix.top + C.wide(row)) * matrix.width + column) >> (matrix.per_item - 1))
+            first = matrix.offset(row, column, matrix.per_item)
             for i in T.unroll(items):
                 if column + i * matrix.per_item < matrix.width:
                     runs.items[slot * items + i] = matrix.items[first + i]
         else:
-            number = C.keep((matrix.top + C.wide(row)) * T.truncdiv(matrix.width, run) + T.truncdiv(column, run))
+            number = matrix.offset(row, column, run)
             for i in T.unroll(items // pack):
                 C.move(runs.items[slot * items + i * pack], matrix.items[number * items + i * pack], pack)
         if not matrix.format.is_plain:

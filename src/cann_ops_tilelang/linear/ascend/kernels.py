@@ -28,13 +28,12 @@ def tile_product(
 ) -> A.PrimFunc:
     """A task is one window of `x` and a tile's columns of `y`. If `is_transposed`, it sums over a weight's rows."""
     element, is_decoded = A.element(tiling.dtype), weight_format.codes != tiling.dtype
-    code_type = A.element(weight_format.codes) if weight_format.is_plain else "uint8"
 
     @T.prim_func
     def tile_product(
         x: declare_rows("x", element),
         y: declare_rows("y", element),
-        codes: declare_rows("codes", code_type),
+        codes: declare_rows("codes", A.element(weight_format.item)),
         scales: declare_rows("scales", weight_format.scale_storage),
         tensor_scale: T.Tensor((T.dynamic("factors"),), "float32"),
         bias: declare_rows("bias", A.element(bias_dtype)),
@@ -47,25 +46,18 @@ def tile_product(
         cores: T.int32,
     ) -> None:
         layout = row_tiles.parameters()
-        with T.MixedKernel(cores) as (core, half):
-            stack = weights.Stack(
-                weight_format,
-                codes,
-                scales,
-                tensor_scale if has_tensor_scale else None,
-                parts,
-                part_rows,
-                height,
-                width,
-            )
+        stack = weights.Stack(weight_format, codes, scales, tensor_scale, parts, part_rows, height, width)
+        with T.MixedKernel(cores) as (core, vector_core):
             buffers = tiles.allocate(tiling, False, is_transposed, tiling.dtype)
             if is_decoded:
-                decoder = weights.allocate(stack, tiling.shape(tiling.columns, is_transposed), element)
+                decoder = weights.allocate(
+                    stack, tiling.shape(tiling.columns, is_transposed), element, has_tensor_scale
+                )
             bias_ub = T.alloc_shared((A.LANES,), A.element(bias_dtype))
             across = T.ceildiv(y.shape[1], tiling.columns)
             task, first, limit = T.alloc_var("int32", core), T.alloc_var("int32"), T.alloc_var("int32", 0)
             cursor, length = T.alloc_var("int32", 0), T.alloc_var("int32")
-            # One loop, whose scalars are variables: with nested ones or formulas, scheduling takes ten times as long.
+            # One loop, whose scalars are variables: with nested ones or formulas, scheduling takes thrice as long.
             while task < tasks or cursor < limit:
                 T.assume_no_conflict(y)
                 with T.Task():
@@ -78,11 +70,11 @@ def tile_product(
                     length = T.Select(tile.is_gap or tile.rows == 0, 0, x.shape[1])
                 left = Operand(partial(tiles.copy_in, x, tile.top, tile.rows), 0, False)
                 if is_decoded:
-                    fill = partial(weights.fill, decoder, half, tile.expert)
+                    fill = partial(weights.fill, decoder, vector_core, tile.expert)
                 else:
                     fill = partial(tiles.copy_in, codes, tile.expert * height, height)
                 tiles.multiply(buffers, left, Operand(fill, first, is_transposed), tile.rows, length)
-                own = tiles.place(tiling, y, half, tile.top, tile.rows, first)
+                own = tiles.place(tiling, y, vector_core, tile.top, tile.rows, first)
                 if is_transposed:
                     tiles.store(buffers, y, own, length)
                 else:
@@ -107,7 +99,7 @@ def outer_products(tiling: Tiling, out_dtype: torch.dtype) -> A.PrimFunc:
         cores: T.int32,
     ) -> None:
         layout = row_tiles.parameters()
-        with T.MixedKernel(cores) as (core, half):
+        with T.MixedKernel(cores) as (core, vector_core):
             buffers, height = tiles.allocate(tiling, True, True, out_dtype), grad_y.shape[1]
             down, across = T.ceildiv(height, tiling.rows), T.ceildiv(x.shape[1], tiling.columns)
             for turn in T.serial(T.ceildiv(tasks - core, cores)):
@@ -120,7 +112,7 @@ def outer_products(tiling: Tiling, out_dtype: torch.dtype) -> A.PrimFunc:
                 left = Operand(partial(tiles.copy_in, grad_y, start, end - start), top, True)
                 right = Operand(partial(tiles.copy_in, x, start, end - start), first, True)
                 tiles.multiply(buffers, left, right, height - top, end - start)
-                own = tiles.place(tiling, grad_weight, half, expert * height + top, height - top, first)
+                own = tiles.place(tiling, grad_weight, vector_core, expert * height + top, height - top, first)
                 tiles.store(buffers, grad_weight, own, end - start)
 
     return outer_products

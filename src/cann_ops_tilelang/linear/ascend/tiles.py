@@ -20,7 +20,7 @@ _SLICE_BYTES = 32 * 1024  # two fill L0A or L0B
 
 
 class Tiling(NamedTuple):
-    """The rows and columns of a tile of sums, and the length of a step."""
+    """The rows and columns of a tile of sums, and the length of a step. Half the columns must fit one register."""
 
     dtype: torch.dtype
     rows: int
@@ -142,8 +142,8 @@ class Place:
     columns: A.Expr
 
 
-def place(tiling: Tiling, result: A.Buffer, half: A.Expr, top: A.Expr, rows: A.Expr, first: A.Expr) -> Place:
-    left = first + half * (tiling.columns // 2)
+def place(tiling: Tiling, result: A.Buffer, vector_core: A.Expr, top: A.Expr, rows: A.Expr, first: A.Expr) -> Place:
+    left = first + vector_core * (tiling.columns // 2)
     return Place(top, T.min(rows, tiling.rows), left, T.max(T.min(tiling.columns // 2, result.shape[1] - left), 0))
 
 

@@ -6,7 +6,7 @@ from cann_ops_tilelang.backends import cuda
 from cann_ops_tilelang.backends.cuda import dialect as C
 from cann_ops_tilelang.backends.cuda.language import T
 from cann_ops_tilelang.codec.cuda import weights
-from cann_ops_tilelang.codec.cuda.weights import OCTET, WORDS, Matrix, Reading
+from cann_ops_tilelang.codec.cuda.weights import OCTET, WORDS, Matrix, Reading, Runs
 from cann_ops_tilelang.codec.weight_format import WeightFormat
 from cann_ops_tilelang.linear import row_tiles
 from cann_ops_tilelang.linear.cuda import operands
@@ -14,34 +14,45 @@ from cann_ops_tilelang.linear.cuda.operands import QUAD
 
 SIDE = 16
 """The rows of the weight that a block takes, and the most rows of `x` that it multiplies them by at once."""
+RUN = 32
+"""So a lane loads at least 16 bytes at once."""
 _WARPS = SIDE * SIDE // C.WARP  # so that each thread finishes one result
 _HALVES = 2  # of eight rows
 
 
 @T.macro
-def _multiply(sums: C.Buffer, x: Matrix, weight: Matrix, top: C.Expr, length: C.Expr) -> None:
-    """Add this warp's share of the columns. Any order of those gives the product, so runs are used as they lie."""
-    reading, row = x.reading, C.thread() % C.WARP // QUAD
-    tokens, codes = weights.allocate(x, _HALVES), weights.allocate(weight, _HALVES)
+def _multiply_runs(sums: C.Buffer, tokens: Runs, codes: Runs, slot: C.Expr) -> None:
+    """Add the products of this warp's runs. Any order of the columns gives the sum, so they are used as they lie."""
+    reading = tokens.matrix.reading
     tile = T.alloc_local((reading.pieces * WORDS,), "uint32")
-    start = T.alloc_var("int32", C.thread() // C.WARP * (QUAD * reading.run))
+    for octet in T.unroll(reading.run // OCTET):
+        upper, lower = weights.decode(codes, slot, octet), weights.decode(codes, slot + 1, octet)
+        for half in T.unroll(_HALVES):
+            if 8 * half < tokens.matrix.height:
+                values = weights.decode(tokens, half, octet)
+                for step in T.unroll(2):
+                    for i in T.unroll(2 * reading.pieces):
+                        tile[2 * i] = upper[i // 2 * WORDS + 2 * step + i % 2]
+                        tile[2 * i + 1] = lower[i // 2 * WORDS + 2 * step + i % 2]
+                    operands.add_product(reading, sums, 4 * half, tile, values, 2 * step)
+
+
+@T.macro
+def _multiply(sums: C.Buffer, x: Matrix, weight: Matrix, top: C.Expr, length: C.Expr) -> None:
+    """Add this warp's share of the columns. Codes are fetched two turns at once, to keep the memory busy."""
+    run, row, turns = x.reading.run, C.thread() % C.WARP // QUAD, 1 if weight.format.is_plain else 2
+    tokens, codes = weights.allocate(x, _HALVES), weights.allocate(weight, turns * _HALVES)
+    start, stride = T.alloc_var("int32", C.thread() // C.WARP * (QUAD * run)), _WARPS * QUAD * run
     while start < length:
-        column = C.keep(start + C.thread() % QUAD * reading.run)
-        for half in T.unroll(_HALVES):
-            weights.fetch(codes, half, top + 8 * half + row, column)
-        for half in T.unroll(_HALVES):
-            weights.fetch(tokens, half, 8 * half + row, column)
-        for octet in T.unroll(reading.run // OCTET):
-            upper, lower = weights.decode(codes, 0, octet), weights.decode(codes, 1, octet)
-            for half in T.unroll(_HALVES):
-                if 8 * half < x.height:
-                    values = weights.decode(tokens, half, octet)
-                    for step in T.unroll(2):
-                        for i in T.unroll(2 * reading.pieces):
-                            tile[2 * i] = upper[i // 2 * WORDS + 2 * step + i % 2]
-                            tile[2 * i + 1] = lower[i // 2 * WORDS + 2 * step + i % 2]
-                        operands.add_product(reading, sums, 4 * half, tile, values, 2 * step)
-        start += _WARPS * QUAD * reading.run
+        column = C.keep(start + C.thread() % QUAD * run)
+        for slot in T.unroll(turns * _HALVES):
+            weights.fetch(codes, slot, top + slot % _HALVES * 8 + row, column + slot // _HALVES * stride)
+        for turn in T.unroll(turns):
+            if start + turn * stride < length:
+                for half in T.unroll(_HALVES):
+                    weights.fetch(tokens, half, 8 * half + row, column + turn * stride)
+                _multiply_runs(sums, tokens, codes, turn * _HALVES)
+        start += turns * stride
 
 
 @cuda.kernel
@@ -55,6 +66,7 @@ def stream_weights(weight_format: WeightFormat, reading: Reading, bias_dtype: to
         stack = operands.stack_parameters(weight_format, reading, bias_dtype)
         windows = T.ceildiv(layout.rows, layout.window)
         with T.Kernel(windows * T.ceildiv(stack.height, SIDE), threads=_WARPS * C.WARP) as block:
+            T.annotate_min_blocks_per_sm(operands.blocks_per_sm(reading))
             partials, sums = T.alloc_shared((_WARPS, SIDE, SIDE + 4), "float32"), C.floats(4 * _HALVES)
             top = C.keep(T.truncdiv(block, windows) * SIDE)
             cursor = T.alloc_var("int32", T.truncmod(block, windows) * layout.window)
@@ -74,7 +86,7 @@ def stream_weights(weight_format: WeightFormat, reading: Reading, bias_dtype: to
                         for other in T.unroll(_WARPS):
                             sums[0] = T.Select(other > 0, sums[0], 0.0) + partials[other, t, n]
                         factor, addend = stack.terms(tile, top + n)
-                        y[C.wide(tile.top + t) * stack.height + top + n] = C.fma(sums[0], factor, addend)
+                        y[weights.flat_index(tile.top + t, stack.height, top + n)] = C.fma(sums[0], factor, addend)
                     T.sync_threads()
 
     return stream_weights

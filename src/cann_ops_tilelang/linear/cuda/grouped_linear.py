@@ -18,10 +18,11 @@ def forward(call: Call, *, x: Tensor, weight: Weight, bias: Tensor | None, exper
     if rows == 0:
         return
     row_tiles.require_sides(call, rows, weight.shape)
-    reading = operands.reading_for(x.dtype, weight.format, weight.width, weight.width)
     if row_tiles.are_few(experts, rows, _FEW_ROWS):
+        reading = operands.reading_for(x.dtype, weight.format, weight.width, weight.width, few_rows.RUN)
         kernel, side = few_rows.stream_weights(weight.format, reading, bias_dtype), few_rows.SIDE
     else:
+        reading = tiles.reading_for(x.dtype, weight.format, weight.width, weight.width)
         kernel, side = many_rows.tile_product(weight.format, reading, bias_dtype, False), tiles.SIDE
     layout = row_tiles.arguments(call, experts, rows, side)
     kernel(x.reshape(-1), y.view(-1), *layout, *operands.stack_arguments(call, weight, bias, bias_dtype))
@@ -30,7 +31,7 @@ def forward(call: Call, *, x: Tensor, weight: Weight, bias: Tensor | None, exper
 def backward(call: Call, *, grad_y: Tensor, weight: Weight, experts: Experts | None, grad_x: Tensor) -> None:
     if rows := grad_x.numel() // weight.width:
         row_tiles.require_sides(call, rows, weight.shape)
-        reading = operands.reading_for(grad_y.dtype, weight.format, weight.width, weight.height)
+        reading = tiles.reading_for(grad_y.dtype, weight.format, weight.width, weight.height)
         many_rows.tile_product(weight.format, reading, torch.float32, True)(
             grad_y.reshape(-1),
             grad_x.view(-1),
@@ -45,7 +46,7 @@ def weight_backward(call: Call, *, grad_y: Tensor, x: Tensor, experts: Experts, 
         grad_weight.zero_()
         return
     row_tiles.require_sides(call, len(x), grad_weight.shape)
-    many_rows.outer_products(operands.reading_for(x.dtype, WeightFormat(x.dtype), width, height), grad_weight.dtype)(
+    many_rows.outer_products(tiles.reading_for(x.dtype, WeightFormat(x.dtype), width, height), grad_weight.dtype)(
         grad_y.reshape(-1),
         x.reshape(-1),
         grad_weight.view(-1),

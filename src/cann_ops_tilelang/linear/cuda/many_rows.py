@@ -28,6 +28,7 @@ def tile_product(
         length, columns = (stack.height, stack.width) if is_transposed else (stack.width, stack.height)
         across = T.ceildiv(columns, SIDE)
         with T.Kernel(T.ceildiv(layout.rows, layout.window) * across, threads=THREADS) as block:
+            T.annotate_min_blocks_per_sm(operands.blocks_per_sm(reading))
             first = C.keep(T.truncmod(block, across) * SIDE)
             cursor = T.alloc_var("int32", T.truncdiv(block, across) * layout.window)
             limit = C.keep(T.min(cursor + layout.window, layout.rows))
@@ -37,9 +38,7 @@ def tile_product(
                     left = Operand(operands.activations(reading, x, tile.top, tile.rows, length), 0, False)
                     right = Operand(stack.matrix(tile.expert), first, is_transposed)
                     sums = tiles.multiply(left, right, T.Select(tile.is_gap, 0, length))
-                    tiles.store(
-                        sums, left, right, y, C.wide(tile.top), None if is_transposed else partial(stack.terms, tile)
-                    )
+                    tiles.store(sums, left, right, y, tile.top, None if is_transposed else partial(stack.terms, tile))
 
     return tile_product
 
@@ -60,6 +59,7 @@ def outer_products(reading: Reading, out_dtype: torch.dtype) -> C.PrimFunc:
         layout = row_tiles.parameters()
         down, across = T.ceildiv(height, SIDE), T.ceildiv(width, SIDE)
         with T.Kernel(layout.experts * down * across, threads=THREADS) as block:
+            T.annotate_min_blocks_per_sm(operands.blocks_per_sm(reading))
             expert = C.keep(T.truncdiv(block, down * across))
             top = C.keep(T.truncmod(T.truncdiv(block, across), down) * SIDE)
             first, end = map(C.keep, row_tiles.span_of(layout, expert))
@@ -67,6 +67,6 @@ def outer_products(reading: Reading, out_dtype: torch.dtype) -> C.PrimFunc:
             right_first = C.keep(T.truncmod(block, across) * SIDE)
             right = Operand(operands.activations(reading, x, first, end - first, width), right_first, True)
             sums = tiles.multiply(left, right, end - first)
-            tiles.store(sums, left, right, grad_weight, C.wide(expert) * height + top)
+            tiles.store(sums, left, right, grad_weight, expert * height + top)
 
     return outer_products

@@ -23,17 +23,21 @@ from cann_ops_tilelang.runtime import Call
 QUAD = 4
 """The lanes that share a row of a tensor core's tile."""
 
-_LONG_RUN = 32
-# Of the nine products of pieces, those left out are each below 2^-21 of the whole.
+# Of the nine products of pieces, those left out are each below 2^-22 of the whole.
 _PIECE_PAIRS = (2, 0), (0, 2), (1, 1), (1, 0), (0, 1), (0, 0)
 
 
-def reading_for(dtype: torch.dtype, weight_format: WeightFormat, width: int, other_width: int) -> Reading:
-    """Return how to read a weight of this width, and activations of the other."""
+def reading_for(dtype: torch.dtype, weight_format: WeightFormat, width: int, other_width: int, run: int) -> Reading:
+    """Return how to read a weight of this width and activations of the other: if they allow it, in runs this long."""
     if width % OCTET or other_width % OCTET:
         return Reading(dtype, OCTET, is_ragged=True)
-    is_long = dtype != torch.float32 and width % _LONG_RUN == 0 and weight_format.block_columns % (2 * OCTET) == 0
-    return Reading(dtype, _LONG_RUN if is_long else OCTET, is_ragged=False)
+    is_long = dtype != torch.float32 and width % run == 0 and weight_format.block_columns % (2 * OCTET) == 0
+    return Reading(dtype, run if is_long else OCTET, is_ragged=False)
+
+
+def blocks_per_sm(reading: Reading) -> int:
+    """With two, one multiplies while the other decodes or waits. Short runs need too many registers for that."""
+    return 2 if reading.run > OCTET else 1
 
 
 def flat(name: str, dtype: str) -> C.Buffer:
@@ -72,13 +76,13 @@ class Stack:
 
     def matrix(self, expert: C.Expr) -> Matrix:
         early = None if self.scales_late or self.format.is_plain else self.factors(expert)
-        top = C.wide(expert) * self.height
+        top = expert * self.height
         return Matrix(self.format, self.reading, self.codes, top, self.height, self.width, self.scales, expert, early)
 
     def terms(self, tile: RowTile, n: C.Expr) -> tuple[C.Expr, C.Expr]:
         """Return the factor and the addend that make the forward's results of the sums of a weight's row."""
         factor = self.factors(tile.expert).of(n) if self.scales_late else 1.0
-        bias = T.cast(self.bias[C.wide(tile.expert) * self.height + n], "float32")
+        bias = T.cast(self.bias[weights.flat_index(tile.expert, self.height, n)], "float32")
         has_bias = T.And(self.has_bias != 0, T.Not(tile.is_gap))
         return T.if_then_else(tile.is_gap, 0.0, factor), T.if_then_else(has_bias, bias, 0.0)
 
@@ -94,7 +98,7 @@ def stack_parameters(
 ) -> Stack:
     """Append a `Stack` to the kernel that is being traced."""
     types = {
-        "codes": weights.item_type(weight_format),
+        "codes": C.element(weight_format.item),
         "scales": weight_format.scale_storage,
         "tensor_scale": "float32",
         "bias": C.element(bias_dtype),

@@ -8,10 +8,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from cann_ops_tilelang.backends.cuda import dialect as C
 from cann_ops_tilelang.backends.cuda.language import T
 from cann_ops_tilelang.codec.cuda import weights
 from cann_ops_tilelang.codec.cuda.weights import OCTET, WORDS, Matrix, Reading, Runs
+from cann_ops_tilelang.codec.weight_format import WeightFormat
 from cann_ops_tilelang.linear.cuda import operands
 from cann_ops_tilelang.linear.cuda.operands import QUAD
 
@@ -19,6 +22,11 @@ SIDE = 128
 THREADS = 256
 _WARP_ROWS, _WARP_COLUMNS = 64, 32
 _DOWN, _ACROSS = _WARP_ROWS // 16, _WARP_COLUMNS // 8  # a warp's tiles of 16 × 8
+
+
+def reading_for(dtype: torch.dtype, weight_format: WeightFormat, width: int, other_width: int) -> Reading:
+    """A run that is to be decoded waits in registers, of which the sums leave few."""
+    return operands.reading_for(dtype, weight_format, width, other_width, 32 if weight_format.codes == dtype else 16)
 
 
 @dataclass(frozen=True)
@@ -78,7 +86,7 @@ def _fetch(staged: _Staged, step: C.Expr) -> None:
         for turn in T.unroll(matrix.reading.run // OCTET):
             i, j = operand.place(turn * THREADS + C.thread(), OCTET)
             is_inside = top + i < matrix.height and left + j < matrix.width
-            at = C.keep(T.Select(is_inside, (matrix.top + C.wide(top + i)) * matrix.width + left + j, C.wide(0)))
+            at = C.keep(T.Select(is_inside, matrix.offset(top + i, left + j), C.wide(0)))
             T.ptx_cp_async(
                 T.access_ptr(staged.stages[step & 1, 0, i, j], "w", OCTET),
                 T.access_ptr(matrix.items[at], "r", OCTET),
@@ -183,7 +191,7 @@ def store(
                 for k in T.unroll(2):
                     total = sums[(i // 2 * _ACROSS + j) * 4 + i % 2 * 2 + k]
                     pair[k] = total if terms is None else C.fma(total, factors[k], addends[k])
-                at = C.keep((top + row) * width + column)
+                at = weights.flat_index(top + row, width, column)
                 if width & 1 == 0:
                     C.move(result[C.keep(at >> 1) * 2], pair[0], 2)
                 else:
