@@ -9,6 +9,7 @@ import platformdirs
 import pytest
 import torch
 
+from cann_ops_tilelang.backends import toolchain
 from cann_ops_tilelang.backends.cpu import isa, launch
 from cann_ops_tilelang.backends.simulation import SIMULATED
 from cann_ops_tilelang.evaluation import compare, targets
@@ -105,9 +106,28 @@ def python():
 @pytest.fixture(scope="session")
 def tilelang_sources():
     """The folder with TileLang's tests and examples. `OPS_TILELANG_TILELANG_TESTS` names the one to fetch it into."""
+    toolchain.load()  # TileLang adds to `sys.path`, which the end of a patch would undo
     scripts = Path(__file__).parents[1] / "scripts"
     folder = Path(os.environ.get("OPS_TILELANG_TILELANG_TESTS") or platformdirs.user_cache_path("ops-tilelang-tests"))
     folder.mkdir(parents=True, exist_ok=True)
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(scripts)
         return runpy.run_path(str(scripts / "run_tilelang_tests.py"))["fetch"](folder.absolute())
+
+
+@pytest.fixture
+def example(tilelang_sources, monkeypatch):
+    """Returns the names of a file among TileLang's examples. Its kernels use `mma.sync`, as ours do, and no `wgmma`."""
+
+    def load(path):
+        file = tilelang_sources / "examples" / path
+        monkeypatch.syspath_prepend(tilelang_sources)
+        monkeypatch.syspath_prepend(file.parent)
+        names = runpy.run_path(str(file))
+        for value in names.values():
+            kernel = getattr(value, "jit_impl", value)  # an autotuner holds one
+            if isinstance(kernel, sys.modules["tilelang.jit"].JITImpl):
+                kernel.pass_configs = {**(kernel.pass_configs or {}), "tl.disable_wgmma": True}
+        return names
+
+    return load
