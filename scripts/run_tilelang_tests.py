@@ -35,7 +35,8 @@ from cann_ops_tilelang.backends.simulator import driver, function
 from cann_ops_tilelang.backends.simulator.fault import SimulatorFault
 
 SUITES = {
-    "ascend": ["examples/ascend", "testing/ascend/language", "testing/ascend/layout"],
+    # The examples come last, because FlashMLA's module `testing` would hide the folder.
+    "ascend": ["testing/ascend/language", "testing/ascend/layout", "examples/ascend"],
     "cuda": ["testing/python/language", "examples/gemm", "examples/flash_attention"],
 }
 
