@@ -139,6 +139,23 @@ def test_a_tuned_function_takes_its_first_configuration_or_the_callers(tilelang)
 
 
 @pytest.mark.level(1)
+@pytest.mark.backend("cuda-sim")
+def test_a_tuned_function_compiles_for_sizes_given_by_name(tilelang):
+    import tilelang.language as T
+
+    @tilelang.autotune(configs=[{"threads": 32}, {"threads": 64}])
+    @tilelang.jit
+    def fill(y, threads=128):
+        n = T.const("n")
+        y: T.Tensor((n,), "float32")
+        with T.Kernel(1, threads=threads):
+            T.fill(y, 1)
+
+    with ops.simulate("cuda"):
+        assert "__launch_bounds__(32," in fill.compile(n=128).get_kernel_source()
+
+
+@pytest.mark.level(1)
 @pytest.mark.backend("ascend-sim")
 def test_two_ascend_kernels_run_in_order(tilelang):
     import tilelang.ascend.language as T

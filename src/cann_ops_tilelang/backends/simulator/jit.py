@@ -136,7 +136,8 @@ def _untuned(backend: str, original: Callable[..., Any], tuned: Any, /, *argumen
     function, wants_kernel = tuned.jit_impl, keywords.pop("__return_kernel", False)
     first = dict((tuned.configs(*arguments, **keywords) if callable(tuned.configs) else tuned.configs)[0])
     pass_configs = first.pop("pass_configs", None)
-    if first.keys().isdisjoint(function.signature.bind_partial(*arguments, **keywords).arguments):
+    given = {*function.signature.bind_partial(*arguments).arguments, *keywords}  # a keyword may also name a size
+    if given.isdisjoint(first):
         keywords |= first
         if pass_configs:
             function = dataclasses.replace(function, pass_configs={**(function.pass_configs or {}), **pass_configs})

@@ -74,10 +74,7 @@ class _Kernel:
         checked = _ADDRESS.sub(self._name_address, wrap_accesses(statement, _ACCESS, self._hook))
         if "mma_" in statement:
             checked = _REGISTERS.sub(self._name_registers, checked)
-        checked = _TO_INTEGER.sub(
-            lambda cast: f"{cast[0]}(cuda_sim::Integer<{cast[1]}>)" if cast[1] else cast[0], checked
-        )
-        return with_line(checked, "cuda_sim::source_line", number)
+        return with_line(_TO_INTEGER.sub(_saturating, checked), "cuda_sim::source_line", number)
 
     def _hook(self, access: re.Match[str], action: str) -> str | None:
         if (name := _name_in(access)) in self._arrays:
@@ -101,12 +98,16 @@ class _Kernel:
         return f'{{"{name}", {name}, {size}, {self._bytes.get(name, 0)}}}'
 
 
+def _saturating(cast: re.Match[str]) -> str:
+    return f"{cast[0]}(cuda_sim::Integer<{cast[1]}>)" if cast[1] else cast[0]
+
+
 def _name_in(access: re.Match[str]) -> str:
     return access["name"] or access["cast"] or access["vector"]
 
 
 def instrument(source: str, shared_buffers: Mapping[str, int]) -> str:
-    """Return `source` as C++ that reports its lines and its accesses."""
+    """Return `source` as C++ that reports its lines and its accesses. `shared_buffers` gives bytes by name."""
     lines = []
     kernel = None
     for number, line in enumerate(source.splitlines(), 1):
