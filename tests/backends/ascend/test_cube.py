@@ -51,6 +51,10 @@ EVERYTHING = "if ASC"
 SS_EXCHANGE = "if ASC_IS_AIV words[asc_get_sub_block_id()] = 7; {} if ASC_IS_AIC y[1024] = words[1];"
 SS_FLAG = "if ASC_IS_AIV asc_sync_block_arrive(PIPE_S, 2); else asc_sync_block_wait(PIPE_S, 2);"
 TO_GM = "if ASC_IS_AIC asc_copy_l0c2gm((float*)y, (float*)sums, 16, 16, 16, 16, {}, {}, {}, {}, 0, 1, 0, 0);"
+SCALED = (
+    "if ASC_IS_AIC {{ asc_sync(); asc_copy_l12l0a_mx(0, (fp8_e8m0_t*)left, 0, 0, 1, 1, 1, 1); "
+    "asc_mmad_mx((float*)sums, (float4_e2m1x2_t*)tile_a, (float4_e2m1x2_t*)tile_b, 16, {k}, 16, 0, 1, 0, 1); }}"
+)
 
 
 def without(name):
@@ -105,6 +109,8 @@ FAULTS = {
         None,
         "float16 by float32",
     ),
+    "scales before their load": (ending(SCALED.format(k=64)), "race", "scales", "M reads .*L0A_MX .* MTE1 still"),
+    "half a pair of scales": (ending(SCALED.format(k=32)), "undefined", "sums", "not a multiple of 64"),
     "a quantizing fixpipe": (("hand out", "(float*)b", "(int8_t*)b"), "unmodelled", None, "from float32 to int8"),
     "a vector core multiplies": (("multiply", "IS_AIC", "IS_AIV"), "undefined", None, "a vector core has no pipe M"),
     "the Cube overwrites a vector core's GM": (ending(TO_GM), "conflict", "y", "FIX of the Cube writes"),
