@@ -25,8 +25,8 @@ in_simulators = pytest.mark.parametrize(
 )
 each_path = pytest.mark.parametrize("tokens", [3, 40], ids=["few", "many"])
 
-# The rows of the weight that a block takes, and the rows of `x` that it takes at once.
-FEW_ROWS_TILE = {"ascend": (32, 16), "cuda": (16, 16)}
+# The rows of the weight that a block takes; with many rows of `x`, also how many of those.
+FEW_ROWS_TILE = {"ascend": 32, "cuda": 16}
 MANY_ROWS_TILE = {"ascend": (128, 256), "cuda": (128, 128)}
 
 
@@ -54,7 +54,7 @@ def test_few_rows_read_each_weight_once(scheme, tokens, backend):
     arguments = arguments_of("quantized_linear", tokens=tokens, n=n, k=k, scheme=scheme, has_bias=False)
     read, written, products = counted(backend, "quantized_linear", arguments)
     weight = arguments["codes"].nbytes + arguments["scales"].nbytes
-    rows_for_each_block = n // FEW_ROWS_TILE[backend][0] * arguments["x"].nbytes
+    rows_for_each_block = n // FEW_ROWS_TILE[backend] * arguments["x"].nbytes
     assert weight <= read - rows_for_each_block <= 1.002 * weight  # blocks may share a scale
     assert written == tokens * n * 2
     assert products == n * k * max(tokens, 16 if backend == "ascend" else 8)

@@ -15,8 +15,8 @@ from cann_ops_tilelang.linear.weight import Experts, Weight
 from cann_ops_tilelang.runtime import Call
 
 # Rows, columns and the depth for 16-bit values. With few rows, narrow tiles give every core weights to read, and
-# long steps keep enough of them on their way.
-_FEW_ROWS, _MANY_ROWS = (16, 32, 1024), (256, 128, 256)
+# long steps keep enough of them on their way. PTO refuses a tile that is known to have fewer rows than columns.
+_FEW_ROWS, _MANY_ROWS = (32, 32, 1024), (256, 128, 256)
 _MOST_DECODED_ROWS = 128  # by one vector core in a step
 
 

@@ -12,14 +12,13 @@ from cann_ops_tilelang.codec.ascend.windows import declare_rows
 from cann_ops_tilelang.codec.weight_format import WeightFormat
 from cann_ops_tilelang.linear import row_tiles
 from cann_ops_tilelang.linear.ascend import tiles
-from cann_ops_tilelang.linear.ascend.tiles import Operand, Tiling
+from cann_ops_tilelang.linear.ascend.tiles import Operand, Place, Tiling
 
 
 @T.macro
-def _load_bias(bias_ub: A.Buffer, has_bias: A.Expr) -> A.Expr:
-    is_wide = bias_ub.dtype == "float32"
-    values = S.vld(bias_ub[0]) if is_wide else S.vcvt(S.vld(bias_ub[0], "UNPK_B16"), "float32")
-    return S.vsel(values, S.vdup(0.0, "float32"), S.vcmps(S.vdup(has_bias, "int32"), 0, op="gt"))
+def _load_bias(bias_ub: A.Buffer, has_bias: A.Expr) -> A.Pair:
+    is_there = S.vcmps(S.vdup(has_bias, "int32"), 0, op="gt")
+    return A.padded(A.load(bias_ub[0]), A.both(is_there))
 
 
 @ascend.kernel
@@ -53,7 +52,7 @@ def tile_product(
                 decoder = weights.allocate(
                     stack, tiling.shape(tiling.columns, is_transposed), element, has_tensor_scale
                 )
-            bias_ub = T.alloc_shared((A.LANES,), A.element(bias_dtype))
+            bias_ub = T.alloc_shared((A.STEP,), A.element(bias_dtype))
             across = T.ceildiv(y.shape[1], tiling.columns)
             task, first, limit = T.alloc_var("int32", core), T.alloc_var("int32"), T.alloc_var("int32", 0)
             cursor, length = T.alloc_var("int32", 0), T.alloc_var("int32")
@@ -74,13 +73,13 @@ def tile_product(
                 else:
                     fill = partial(tiles.copy_in, codes, tile.expert * height, height)
                 tiles.multiply(buffers, left, Operand(fill, first, is_transposed), tile.rows, length)
-                own = tiles.place(tiling, y, vector_core, tile.top, tile.rows, first)
+                place = Place(y, tile.top, tile.rows, first)
                 if is_transposed:
-                    tiles.store(buffers, y, own, length)
+                    tiles.store(buffers, vector_core, place, length)
                 else:
-                    count = T.Select(has_bias == 0 or length == 0, 0, own.columns)
-                    T.copy(bias[tile.expert, own.left : own.left + count], bias_ub[:count])
-                    tiles.store(buffers, y, own, length, partial(_load_bias, bias_ub, has_bias))
+                    count = T.Select(has_bias == 0 or length == 0, 0, place.columns(tiling))
+                    T.copy(bias[tile.expert, first : first + count], bias_ub[:count])
+                    tiles.store(buffers, vector_core, place, length, partial(_load_bias, bias_ub, has_bias))
 
     return tile_product
 
@@ -112,7 +111,7 @@ def outer_products(tiling: Tiling, out_dtype: torch.dtype) -> A.PrimFunc:
                 left = Operand(partial(tiles.copy_in, grad_y, start, end - start), top, True)
                 right = Operand(partial(tiles.copy_in, x, start, end - start), first, True)
                 tiles.multiply(buffers, left, right, height - top, end - start)
-                own = tiles.place(tiling, grad_weight, vector_core, expert * height + top, height - top, first)
-                tiles.store(buffers, grad_weight, own, end - start)
+                place = Place(grad_weight, expert * height + top, height - top, first)
+                tiles.store(buffers, vector_core, place, end - start)
 
     return outer_products

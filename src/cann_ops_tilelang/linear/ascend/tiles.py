@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import torch
 
 from cann_ops_tilelang.backends.ascend import dialect as A
-from cann_ops_tilelang.backends.ascend.dialect import LANES
 from cann_ops_tilelang.backends.ascend.language import S, T
 
 _STAGES = 2
@@ -20,7 +19,7 @@ _SLICE_BYTES = 32 * 1024  # two fill L0A or L0B
 
 
 class Tiling(NamedTuple):
-    """The rows and columns of a tile of sums, and the length of a step. Half the columns must fit one register."""
+    """The rows and columns of a tile of sums, and the length of a step. It has at most `A.STEP` columns."""
 
     dtype: torch.dtype
     rows: int
@@ -51,7 +50,7 @@ class Operand:
 
 @dataclass(frozen=True)
 class Buffers:
-    """Those of the Cube, and those of a vector core, which finishes half of the columns."""
+    """Those of the Cube, and those of a vector core, which finishes half of the rows."""
 
     tiling: Tiling
     left_l1: A.Buffer
@@ -73,9 +72,9 @@ def allocate(tiling: Tiling, transposes_left: bool, transposes_right: bool, out_
     left_l0 = T.alloc_l0a((tiling.rows, tiling.slice), element)
     right_l0 = T.alloc_l0b((tiling.columns, tiling.slice), element)
     sums = T.alloc_l0c((tiling.rows, tiling.columns), "float32")
-    sums_ub = T.alloc_shared((tiling.rows, tiling.columns // 2), "float32")
-    is_in_place = out_dtype == torch.float32 and tiling.columns // 2 == LANES
-    results_ub = sums_ub if is_in_place else T.alloc_shared((tiling.rows, LANES), A.element(out_dtype))
+    sums_ub = T.alloc_shared((tiling.rows // 2, tiling.columns), "float32")
+    is_in_place = out_dtype == torch.float32 and tiling.columns == A.STEP
+    results_ub = sums_ub if is_in_place else T.alloc_shared((tiling.rows // 2, A.STEP), A.element(out_dtype))
     T.annotate_buffer_versions(
         {left_l1: _STAGES, right_l1: _STAGES, left_l0: _STAGES, right_l0: _STAGES, sums: 1, sums_ub: 1, results_ub: 1}
     )
@@ -106,7 +105,7 @@ def _load_slice(l1: A.Buffer, l0: A.Buffer, is_transposed: bool, side: A.Expr, s
 
 @T.macro
 def multiply(buffers: Buffers, left: Operand, right: Operand, rows: A.Expr, length: A.Expr) -> None:
-    """Leave sums of `length` products in the first `rows` of `sums_ub`. If that is zero, they hold anything."""
+    """Leave sums of `length` products for `store`, in at least `rows` rows. With no length they hold anything."""
     tiling = buffers.tiling
     m, n = _whole_fractals(rows, tiling.rows), tiling.columns
     for step in T.serial(T.ceildiv(length, tiling.depth)):
@@ -129,40 +128,36 @@ def multiply(buffers: Buffers, left: Operand, right: Operand, rows: A.Expr, leng
                 clear_accum=is_first,
             )
     with T.Stage(0):
-        T.dual_copy(buffers.sums[:m, :], buffers.sums_ub[:m, :])
+        T.dual_copy(buffers.sums[:m, :], buffers.sums_ub[: m // 2, :])
 
 
 @dataclass(frozen=True)
 class Place:
-    """Where a vector core's half of a tile goes. It may have no columns."""
+    """Where a tile of sums goes in a result."""
 
+    result: A.Buffer
     top: A.Expr
     rows: A.Expr
     left: A.Expr
-    columns: A.Expr
 
-
-def place(tiling: Tiling, result: A.Buffer, vector_core: A.Expr, top: A.Expr, rows: A.Expr, first: A.Expr) -> Place:
-    left = first + vector_core * (tiling.columns // 2)
-    return Place(top, T.min(rows, tiling.rows), left, T.max(T.min(tiling.columns // 2, result.shape[1] - left), 0))
+    def columns(self, tiling: Tiling) -> A.Expr:
+        return T.min(tiling.columns, self.result.shape[1] - self.left)
 
 
 @T.macro
 def store(
-    buffers: Buffers, result: A.Buffer, own: Place, length: A.Expr, addend: Callable[[], A.Expr] | None = None
+    buffers: Buffers, vector_core: A.Expr, place: Place, length: A.Expr, addend: Callable[[], A.Pair] | None = None
 ) -> None:
-    """Round and write what `multiply` has left, plus the register that `addend` gives. With no `length`, zeros."""
+    """Round and write one core's half of what `multiply` has left, plus `addend()`. With no `length`, write zeros."""
+    share, columns = _whole_fractals(place.rows, buffers.tiling.rows) // 2, place.columns(buffers.tiling)
     with T.SimdVF():
-        zero, every_word = S.vdup(0.0, "float32"), S.pset(32)
-        has_sums = S.vcmps(S.vdup(length, "int32"), 0, op="gt")
-        term = zero if addend is None else addend()
-        for row in T.serial(own.rows):
-            values = S.vsel(S.vadd(S.vld(buffers.sums_ub[row, 0]), term), zero, has_sums)
-            if result.dtype == "float32":
-                S.vsts(buffers.results_ub[row, 0], values)
-            else:
-                S.vsts(buffers.results_ub[row, 0], S.vcvt(values, result.dtype, sat=False), every_word, dist="PK_B32")
-    T.copy(
-        buffers.results_ub[: own.rows, : own.columns],
-        result[own.top : own.top + own.rows, own.left : own.left + own.columns],
-    )
+        has_sums = A.both(S.vcmps(S.vdup(length, "int32"), 0, op="gt"))
+        if addend is not None:
+            terms = addend()
+        for row in T.serial(share):
+            values = A.mutable(A.load(buffers.sums_ub[row, 0]))
+            if addend is not None:
+                A.add(values, terms)
+            A.store(buffers.results_ub[row, 0], A.padded(values, has_sums))
+    top, rows = place.top + vector_core * share, T.max(T.min(share, place.rows - vector_core * share), 0)
+    T.copy(buffers.results_ub[:rows, :columns], place.result[top : top + rows, place.left : place.left + columns])
