@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from cann_ops_tilelang.backends.simulator import tir
 from cann_ops_tilelang.backends.simulator.signature import PACKED
 
 _MERGE_PASS = "tl.MergeSharedMemoryAllocations"
@@ -30,14 +31,9 @@ class Recorder:
 
 
 def _sizes(function: Any) -> dict[str, int]:
-    from tilelang import tvm
-
-    tirx = tvm.tirx
-    allocations: list[Any] = []
-    tirx.stmt_functor.ir_transform(function.body, None, allocations.append, ["tirx.AllocBuffer"])
     sizes: dict[str, int] = {}
-    for buffer in (allocation.buffer for allocation in allocations):
-        if buffer.scope() == "shared.dyn" and all(isinstance(size, tirx.IntImm) for size in buffer.shape):
+    for buffer in (allocation.buffer for allocation in tir.nodes(function.body, "AllocBuffer")):
+        if buffer.scope() == "shared.dyn" and all(type(size).__name__ == "IntImm" for size in buffer.shape):
             bits = buffer.dtype.bits if str(buffer.dtype).partition("x")[0] in PACKED else max(buffer.dtype.bits, 8)
             size = (math.prod(map(int, buffer.shape)) * buffer.dtype.lanes * bits + 7) // 8
             sizes[buffer.data.name] = max(size, sizes.get(buffer.data.name, 0))  # a macro may repeat a name
