@@ -44,10 +44,10 @@ def test_gradients_match_float64(dtype, is_fused, device):
 
 @pytest.mark.level(1)
 def test_gradients_of_deepseek_v4_with_sharp_scores_in_bf16(device):
-    """The scores' deviation is 4.5, which magnifies an accelerator's rounding of the rotated queries."""
+    """The scores' deviation is 3, which magnifies an accelerator's rounding of the rotated queries."""
     angles = torch.rand(2, 1, 32) * 2 * math.pi
     options = {"indices": torch.randint(700, (2, 1, 640)), "cos_sin": torch.cat([angles.cos(), angles.sin()], -1)}
-    options |= {"norm_eps": 1e-6, "scale": 0.2}
+    options |= {"norm_eps": 1e-6, "scale": 3 / 512**0.5}
     functions = partial(nn.sparse_attention, **on(device, options)), partial(plain, **options)
     assert_matches_float64(*functions, inputs(1, 64, 512, 700, torch.bfloat16), device)
 

@@ -141,4 +141,4 @@ def test_a_gpu_with_less_shared_memory_keeps_less_of_the_window(kibibytes, dtype
     with simulate("cuda") as record:
         config.set_num_ai_cores(1)
         assert checking.faults(operator, arguments, torch.device("cpu")) == []
-    assert 0.8 * (kibibytes << 10) < record.launches[0].counts["shared_bytes"] <= kibibytes << 10
+    assert 0.8 * kibibytes < max(each.counts["shared_bytes"] for each in record.launches) / 1024 <= kibibytes
