@@ -140,6 +140,13 @@ def test_tilelangs_jit_builds_the_simulated_source(operator, nvcc):
         assert kernel.compile(capability).get_kernel_source() == kernel.lowered.source
 
 
+@pytest.mark.family("attention")
+def test_tilelangs_jit_builds_the_simulated_source_of_attention(nvcc):
+    operators = cases.operators(["sparse_attention_forward", "sparse_attention_backward", "lightning_indexer"])
+    for kernel in dict.fromkeys(each for case in benchmark.select(operators, quick=True) for each in kernels_of(case)):
+        assert kernel.compile((8, 0)).get_kernel_source() == kernel.lowered.source, kernel.definition
+
+
 COMPILE = """
 import torch
 from cann_ops_tilelang.mhc.cuda.expand import expand_forward

@@ -118,20 +118,16 @@ class Block:
     """A register with this thread's entry of the next chunk, so that no copy waits for its address."""
 
 
+@T.macro
 def allocate(shape: Shape, kv: C.Buffer, fetches: C.Buffer) -> Block:
+    """A macro names its buffers. Nameless ones get other places from one lowering to the next."""
     rows, element = shape.window + shape.stages * CHUNK, C.element(shape.dtype)
-    return Block(
-        shape,
-        kv,
-        fetches,
-        keys=T.alloc_shared((rows, shape.width + GAP), element),
-        named=T.alloc_shared((rows,), "int32"),
-        scores=T.alloc_shared((shape.layers, shape.slices, shape.heads, CHUNK + GAP), "float32"),
-        weights=T.alloc_shared((shape.heads, CHUNK + GAP), element),
-        moments=T.alloc_shared((shape.layers, shape.heads, shape.slices * 4), "float32"),
-        angles=T.alloc_shared((shape.width,), "float32"),
-        upcoming=T.alloc_local((1,), "int32"),
-    )
+    keys, named = T.alloc_shared((rows, shape.width + GAP), element), T.alloc_shared((rows,), "int32")
+    scores = T.alloc_shared((shape.layers, shape.slices, shape.heads, CHUNK + GAP), "float32")
+    weights = T.alloc_shared((shape.heads, CHUNK + GAP), element)
+    moments = T.alloc_shared((shape.layers, shape.heads, shape.slices * 4), "float32")
+    angles, upcoming = T.alloc_shared((shape.width,), "float32"), T.alloc_local((1,), "int32")
+    return Block(shape, kv, fetches, keys, named, scores, weights, moments, angles, upcoming)
 
 
 def blocks(shape: Shape, q: C.Buffer, run: C.Expr) -> C.Expr:
