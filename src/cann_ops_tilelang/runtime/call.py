@@ -116,6 +116,11 @@ class Limit:
     ascend: int
     cuda: int
 
+    @property
+    def everywhere(self) -> int:
+        """The largest value that all back ends take."""
+        return min(self.cpu, self.ascend, self.cuda)
+
     def on(self, backend: str) -> int:
         """Return the limit of one back end."""
         return self.cpu if backend == "cpu" else self.ascend if backend == "ascend" else self.cuda
@@ -126,5 +131,5 @@ class Limit:
 
     def require_for(self, tensor: torch.Tensor, function: str, value: int) -> None:
         """Do the same in a `function` of several operators, before the first of them runs on `tensor`."""
-        if value > min(self.cpu, self.ascend, self.cuda):
+        if value > self.everywhere:
             self.require(Call(function, *choose_backend(tensor, needs_cores=False), tensor.device), value)

@@ -11,6 +11,8 @@ from cann_ops_tilelang.integrations.transformers.parts import products
 from cann_ops_tilelang.integrations.transformers.parts.base import Forward, Part, fits, is_bare, is_original
 from cann_ops_tilelang.integrations.transformers.parts.recomputing import recompute
 from cann_ops_tilelang.linear import grouped_linear
+from cann_ops_tilelang.moe.mapping import EXPERTS
+from cann_ops_tilelang.moe.reduction import HIDDEN
 from cann_ops_tilelang.nn.functional import moe_combine, moe_dispatch, swiglu
 from cann_ops_tilelang.nn.functional.common import autocast, needs_gradient
 
@@ -52,6 +54,11 @@ class Mlp(_Gated):
 class Experts(_Gated):
     role = "experts"
     _apply_gate: ClassVar[Forward]
+
+    @classmethod
+    def obstacle(cls, module: Any) -> str:
+        is_large = module.num_experts > EXPERTS.everywhere or module.hidden_dim > HIDDEN.everywhere
+        return "the experts are too many or too wide" if is_large else super().obstacle(module)
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         x, up, down = autocast(hidden_states), self.gate_up_proj, self.down_proj

@@ -32,7 +32,7 @@ class NgramGate(Part):
 
     @classmethod
     def obstacle(cls, module: Any) -> str:
-        most = min(BACKWARD_STREAMS.cpu, BACKWARD_STREAMS.ascend, BACKWARD_STREAMS.cuda)
+        most = BACKWARD_STREAMS.everywhere
         return f"more than {most} streams" if module.hc_count > most else ""
 
 

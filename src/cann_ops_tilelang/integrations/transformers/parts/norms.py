@@ -17,7 +17,7 @@ class Norm(Part):
 
     @classmethod
     def obstacle(cls, module: Any) -> str:
-        most = min(HIDDEN.cpu, HIDDEN.ascend, HIDDEN.cuda)
+        most = HIDDEN.everywhere
         return f"wider than {most}" if len(module.weight) > most else ""
 
     def forward(self, hidden_states: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ class Router(Part):
     def obstacle(cls, module: Any) -> str:
         if not getattr(module, "norm_topk_prob", True):
             return "the weights are not normalized"
-        is_large = module.top_k > MOST_TOPK or module.num_experts > min(EXPERTS.cpu, EXPERTS.ascend, EXPERTS.cuda)
+        is_large = module.top_k > MOST_TOPK or module.num_experts > EXPERTS.everywhere
         return "too many experts" if is_large else ""
 
     def _can_route(self, x: Tensor) -> bool:
@@ -45,7 +45,7 @@ class GroupedRouter(Router):
     @classmethod
     def obstacle(cls, module: Any) -> str:
         groups, chosen = module.num_group, module.topk_group
-        size, is_many = module.num_experts // groups, groups > min(GROUPS.cpu, GROUPS.ascend, GROUPS.cuda)
+        size, is_many = module.num_experts // groups, groups > GROUPS.everywhere
         is_odd = groups != chosen and (is_many or size < 2 or size * chosen < module.top_k)
         return "the groups are too many or too small" if is_odd else super().obstacle(module)
 

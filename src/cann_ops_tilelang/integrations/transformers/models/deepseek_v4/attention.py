@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.nn.modules.module import _global_forward_hooks
 from transformers.models.deepseek_v4 import modeling_deepseek_v4 as plain
 
-from cann_ops_tilelang.attention.operands import WIDEST_HEAD
+from cann_ops_tilelang.attention.lightning_indexer import INDEXER_HEAD_SIZE
+from cann_ops_tilelang.attention.sparse_attention import HEAD_SIZE
 from cann_ops_tilelang.integrations.transformers.models.deepseek_v4 import compression
 from cann_ops_tilelang.integrations.transformers.models.deepseek_v4.window import DENSE, INDICES, Masks
 from cann_ops_tilelang.integrations.transformers.parts import products
@@ -31,8 +32,9 @@ class DeepseekV4Attention(Part, plain.DeepseekV4Attention):
 
     @classmethod
     def obstacle(cls, module: Any) -> str:
-        sizes = module.head_dim, module.config.index_head_dim
-        return "the head size is odd or too large" if any(size % 2 or size > WIDEST_HEAD for size in sizes) else ""
+        sizes = (module.head_dim, HEAD_SIZE), (module.config.index_head_dim, INDEXER_HEAD_SIZE)
+        is_unusual = any(size % 2 or size > limit.everywhere for size, limit in sizes)
+        return "the head size is odd or too large" if is_unusual else ""
 
     def hindrance(self) -> str:
         if is_wrapped(self) or has_foreign([*self._forward_hooks.values(), *_global_forward_hooks.values()]):
