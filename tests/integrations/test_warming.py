@@ -11,13 +11,17 @@ import subprocess
 import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from functools import partial
+from unittest.mock import Mock
 
 import pytest
 import torch
 from typer.testing import CliRunner
 
-from cann_ops_tilelang import checkpoint
+from cann_ops_tilelang import checkpoint, grouped_linear
+from cann_ops_tilelang.attention.cuda import chunks
+from cann_ops_tilelang.attention.cuda.sparse_attention import attend
 from cann_ops_tilelang.backends import dry_run
 from cann_ops_tilelang.backends.allocation import allocating_with
 from cann_ops_tilelang.backends.cpu import batches, launch
@@ -227,6 +231,25 @@ def test_warmup_covers_autocast_and_other_back_ends(tmp_path, target):
         needed = called(train, model, (1, 41)) | called(generate, model, (1, 41))
     assert all(f".{targets.backend_of(target)}." in each.module or "simt" in each.module for each in needed)
     assert listed(tmp_path, "--dtype", "fp32", "--autocast", "--backend", target) >= set(map(str, needed))
+
+
+@pytest.mark.parametrize("target", ["cuda-sim", "ascend-sim"])
+def test_warmup_covers_the_long_prompt_that_gives_each_of_many_experts_many_rows(tmp_path, target):
+    v4_config(n_routed_experts=64).save_pretrained(tmp_path)
+    rows, weights = torch.empty(1 << 14, 64).bfloat16(), torch.empty(64, 64, 64).bfloat16()
+    with targets.running_on(target), dry_run.listing() as needed:
+        grouped_linear(rows, weights, torch.zeros(64, dtype=torch.int32))
+    assert str(needed[0]) in listed(tmp_path, "--forward-only", "--backend", target)
+
+
+def test_warmup_lists_the_kernels_that_fit_the_shared_memory_of_its_gpu(tmp_path, monkeypatch):
+    v4_config(num_attention_heads=64, head_dim=512, index_head_dim=128).save_pretrained(tmp_path)
+    running_on, gpu = targets.running_on, torch.device("cuda", 0)
+    monkeypatch.setattr(targets, "running_on", lambda name: nullcontext(gpu) if name == "cuda" else running_on(name))
+    monkeypatch.setattr("torch.cuda.get_device_properties", lambda _: Mock(shared_memory_per_block_optin=99 << 10))
+    shape = chunks.shape_of(Mock(shape=(1, 1, 64, 512), dtype=torch.bfloat16, itemsize=2, device=gpu), layers=1)
+    assert str(attend(shape).definition) in listed(tmp_path, "--forward-only", "--backend", "cuda")
+    assert str(attend(shape).definition) not in listed(tmp_path, "--forward-only", "--backend", "cuda-sim")
 
 
 @LEVEL_2

@@ -8,7 +8,7 @@ import torch
 import typer
 
 from cann_ops_tilelang import config
-from cann_ops_tilelang.backends import cache
+from cann_ops_tilelang.backends import cache, cuda
 from cann_ops_tilelang.backends.definition import Definition
 from cann_ops_tilelang.cli import common
 from cann_ops_tilelang.evaluation import building, coverage, targets
@@ -125,10 +125,10 @@ def _kernels_of_model(
         from cann_ops_tilelang.integrations.transformers.warming import skeleton
     except ImportError as error:
         raise RuntimeError(f"--model needs transformers 5.27 or later ({error})") from error
-    with targets.running_on(target):  # the target's own error comes before the work
+    with targets.running_on(target) as device:  # the target's own error comes before the work
         backend = targets.backend_of(target)
     # A stand-in is on the CPU, from where a simulation reaches a device's launchers.
-    with targets.running_on("cpu" if backend == "cpu" else f"{backend}-sim"):
+    with targets.running_on("cpu" if backend == "cpu" else f"{backend}-sim"), cuda.sized_like(device):
         kernels = skeleton.kernels_of(model, [_DTYPES[each] for each in dtypes], trains=trains, autocast=autocast)
     if not kernels:
         raise ValueError(f"in this dtype, {model} needs no kernel that the back end has")

@@ -8,6 +8,7 @@ from cann_ops_tilelang.backends.cuda.launch import (
     kernel,
     shared_memory_limit,
     simulate_kernel,
+    sized_like,
 )
 from cann_ops_tilelang.backends.simulator.fault import SimulatorFault
 
@@ -20,4 +21,5 @@ __all__ = [
     "kernel",
     "shared_memory_limit",
     "simulate_kernel",
+    "sized_like",
 ]

@@ -1,6 +1,8 @@
 """Kernels as callables: on a GPU through TileLang's JIT, on the CPU in the simulator."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -16,6 +18,7 @@ from cann_ops_tilelang.backends.simulator.function import Function
 
 LEAST_CAPABILITY = 8, 0
 _ALIGNMENT = 16
+_simulated_shared_bytes = ContextVar("simulated_shared_bytes", default=SHARED_BYTES)
 
 
 class Kernel(accelerator.Kernel):
@@ -96,8 +99,18 @@ def copy_back(tensor: Tensor, written: Tensor) -> None:
 def shared_memory_limit(device: torch.device) -> int:
     """Return the most shared memory that a block can have."""
     if device.type != "cuda":
-        return SHARED_BYTES
+        return _simulated_shared_bytes.get()
     return torch.cuda.get_device_properties(device).shared_memory_per_block_optin  # type: ignore[attr-defined]
+
+
+@contextmanager
+def sized_like(device: torch.device) -> Iterator[None]:
+    """Let launchers choose in a simulation the kernels that they would choose on this GPU."""
+    token = _simulated_shared_bytes.set(shared_memory_limit(device))
+    try:
+        yield
+    finally:
+        _simulated_shared_bytes.reset(token)
 
 
 def simulate_kernel(prim_func: Any, out_idx: int | Sequence[int] | None = None) -> Callable[..., Any]:

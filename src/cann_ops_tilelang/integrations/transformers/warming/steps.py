@@ -5,8 +5,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from cann_ops_tilelang import config
+
 # Launchers choose between kernels for few rows and for many.
 _FEW_TOKENS, _MANY_TOKENS, _MOST_TOKENS = 2, 256, 1 << 15
+_MANY_ROWS = 64
 # An indexer has nothing to choose until there are more compressed entries than it takes.
 _TOKENS_FOR_EACH_CHOICE = 8
 
@@ -20,9 +23,7 @@ class Use(NamedTuple):
 
 def run(model: Any, use: Use, *, evaluates: bool = False) -> None:
     """Take training steps, or else prefill and decode. With `evaluates`, the latter also computes a loss."""
-    chosen = getattr(model.config.get_text_config(), "index_topk", None) or 0
-    many = min(max(_MANY_TOKENS, _TOKENS_FOR_EACH_CHOICE * chosen), _MOST_TOKENS)
-    for tokens in (_FEW_TOKENS, many):
+    for tokens in (_FEW_TOKENS, _many_tokens(model)):
         ids = torch.zeros(1, tokens, dtype=torch.int64, device="cpu")
         labels = {"labels": ids} if (use.trains or evaluates) and _takes_token_labels(model) else {}
         with torch.set_grad_enabled(use.trains), torch.autocast("cpu", use.autocast, use.autocast is not None):
@@ -32,6 +33,15 @@ def run(model: Any, use: Use, *, evaluates: bool = False) -> None:
                 model(input_ids=ids[:, :1], **{name: outputs[name]}, use_cache=True)
         if use.trains and outputs[0].requires_grad:
             outputs[0].sum().backward()
+
+
+def _many_tokens(model: Any) -> int:
+    settings = model.config.get_text_config()
+    wanted = [_MANY_TOKENS, _TOKENS_FOR_EACH_CHOICE * (getattr(settings, "index_topk", None) or 0)]
+    if config.thread_state.simulated:  # an accelerator's launchers go by the rows of the average expert
+        experts = max(getattr(module, "num_experts", None) or 0 for module in model.modules())
+        wanted.append(_MANY_ROWS * experts // (getattr(settings, "num_experts_per_tok", None) or 1))
+    return min(max(wanted), _MOST_TOKENS)
 
 
 def _takes_token_labels(model: Any) -> bool:
