@@ -29,12 +29,15 @@ def backward(call: Call, *, groups: Groups, grad_entries: Tensor, grads: tuple[T
 
 
 def _launch(call: Call, groups: Groups, entries: Tensor, grads: tuple[Tensor, Tensor, Tensor] | None) -> None:
-    call.require_at_most("count of values", max(groups.values.numel(), groups.members.numel()), 2**30)
+    batch, tokens, pitch = groups.values.shape
+    tasks = batch * groups.members.shape[1] * -(-entries.shape[2] // _COLUMNS)
+    call.require_at_most(
+        "count of tokens, places or columns", max(batch * tokens, groups.members.numel(), tasks, pitch), 2**30
+    )
     values, gates, bias, members, entries = (each.contiguous() for each in (*groups[:4], entries))
     results = (each.flatten(0, -2) for each in grads or (values, gates, bias))
-    inputs = values.flatten(0, 1), gates.flatten(0, 1), bias, members.view(-1).clamp(-1, values.shape[1]).int()
-    cores = min(call.cores, members.shape[0] * members.shape[1] * -(-entries.shape[2] // _COLUMNS))
-    sizes = members.shape[1], values.shape[1], 1 + groups.overlap
+    inputs = values.flatten(0, 1), gates.flatten(0, 1), bias, members.view(-1).clamp(-1, tokens).int()
+    sizes, cores = (members.shape[1], tokens, 1 + groups.overlap), min(call.cores, tasks)
     pool(entries.dtype)(*inputs, entries.flatten(0, 1), *results, *sizes, 1 if grads is None else 2, cores)
 
 

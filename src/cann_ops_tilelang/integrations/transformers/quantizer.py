@@ -258,4 +258,6 @@ def _quantized_keys(model: Any, stored_names: dict[str, str]) -> Iterable[str]:
 
 def _apart(view: Tensor) -> Tensor:
     """Give a view a storage of its own over the same memory. transformers copies those that share one."""
-    return torch.from_dlpack(view.view(-1).view(torch.uint8)).view(view.dtype).view(view.shape)
+    start = view.storage_offset() * view.itemsize
+    memory = view.untyped_storage()[start : start + view.nbytes]
+    return view.new_empty(0, dtype=torch.uint8).set_(memory).view(view.dtype).view(view.shape)
