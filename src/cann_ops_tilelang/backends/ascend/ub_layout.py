@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from cann_ops_tilelang.backends.simulator.signature import Expression, describe
+from cann_ops_tilelang.backends.simulator.tir import nodes
 
 _MERGE_PASS = "tl.MergeUBAllocations"
 _MARKER = "first_byte"
@@ -51,8 +52,8 @@ class LayoutRecorder:
         self.buffers: dict[str, list[UbBuffer]] = {}
         self.cube_buffers: dict[str, list[CubeBuffer]] = {}
         self.simt_kernels: set[str] = set()
-        declared = [node.buffer for node in _nodes(prim_func, "AllocBuffer")]
-        declared += [buffer for block in _nodes(prim_func, "SBlock") for buffer in block.alloc_buffers]
+        declared = [node.buffer for node in nodes(prim_func.body, "AllocBuffer")]
+        declared += [buffer for block in nodes(prim_func.body, "SBlock") for buffer in block.alloc_buffers]
         self._declared = [buffer for buffer in declared if _memory(buffer) == "UB"]
 
     def instrument(self) -> Any:
@@ -71,7 +72,7 @@ class LayoutRecorder:
         return Instrument()
 
     def _record(self, kernel: str, function: Any) -> None:
-        if any(block.name_hint == "SIMT_VF" for block in _nodes(function, "SBlock")):
+        if any(block.name_hint == "SIMT_VF" for block in nodes(function.body, "SBlock")):
             self.simt_kernels.add(kernel)
         self.buffers[kernel], self.cube_buffers[kernel] = [], []
         for buffer, offset in _placed(function):
@@ -107,18 +108,9 @@ def _placed(function: Any) -> list[tuple[Any, Expression]]:
     merge = transform.MergeUBAllocations(pipeline._MERGE_UB_ALIGNMENT, pipeline.should_disable_shared_memory_reuse())
     with tvm.transform.PassContext():  # without the instrument
         merged = merge(tvm.IRModule({"marked": marked}))["marked"]
-    calls = [node.value.args for node in _nodes(merged, "Evaluate") if isinstance(node.value, tirx.Call)]
+    calls = [node.value.args for node in nodes(merged.body, "Evaluate") if isinstance(node.value, tirx.Call)]
     markers = [call for call in calls if call and isinstance(call[0], tirx.StringImm) and call[0].value == _MARKER]
     return [(buffers[int(index)], _simplified(pointer.args[2])) for _, index, pointer in markers]
-
-
-def _nodes(function: Any, kind: str) -> list[Any]:
-    # Unlike `post_order_visit`, this calls back into Python only for the nodes of that kind.
-    from tilelang import tvm
-
-    nodes: list[Any] = []
-    tvm.tirx.stmt_functor.ir_transform(function.body, None, nodes.append, [f"tirx.{kind}"])
-    return nodes
 
 
 def _memory(buffer: Any) -> str | None:
