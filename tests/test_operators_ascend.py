@@ -8,21 +8,19 @@ from cann_ops_tilelang.evaluation import benchmark, cases
 from cann_ops_tilelang.testing.params import for_operator
 
 OPERATORS = [operator for operator in cases.operators() if "ascend" in operator.backends]
-NOT_FOR_PTO = "sparse_attention_forward", "sparse_attention_backward", "lightning_indexer"
 
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("operator", list(map(for_operator, OPERATORS)))
-def test_the_kernels_of_every_case_lower_for_pto(operator, request):
+def test_the_kernels_of_every_case_lower_for_pto(operator):
     """The simulator runs only the other target's source."""
-    if operator.name in NOT_FOR_PTO:
-        request.applymarker(pytest.mark.xfail(reason="docs/attention.md says what PTO refuses", strict=True))
     benchmarks = benchmark.for_simulator(benchmark.select([operator], quick=False), "ascend")
     with simulate("ascend"), dry_run.listing() as wanted:
         for case in (*cases.checks([operator.name]), *benchmarks):
             if not case.is_refused_on("ascend"):
                 operator.function(**case.arguments())
     assert wanted
-    for definition in dict.fromkeys(wanted):
-        lowered = ascend.Kernel(definition).lower("pto")
-        assert lowered.entry in lowered.source, definition
+    for kernel in map(ascend.Kernel, dict.fromkeys(wanted)):
+        if kernel.takes_pto:
+            lowered = kernel.lower("pto")
+            assert lowered.entry in lowered.source, kernel.definition

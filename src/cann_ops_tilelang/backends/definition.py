@@ -29,9 +29,13 @@ class Definition:
     def __str__(self) -> str:
         return f"{self.module.removeprefix('cann_ops_tilelang.')}.{self.function}({_brief(self.parameters)})"
 
+    def factory(self) -> Callable[..., Any]:
+        """Return the function that traces the kernel."""
+        return inspect.unwrap(getattr(importlib.import_module(self.module), self.function))
+
     def trace(self) -> Any:
         """Import TileLang, and return the kernel."""
-        factory = inspect.unwrap(getattr(importlib.import_module(self.module), self.function))
+        factory = self.factory()
         toolchain.load()
         with locks.tilelang:
             return factory(**dict(zip(inspect.signature(factory).parameters, self.parameters, strict=True)))

@@ -190,6 +190,15 @@ def test_npu_tensors_go_to_the_jit_on_their_device(sample, npu, monkeypatch, set
     assert record.launches == []
 
 
+def test_a_kernel_that_pto_cannot_lower_is_built_as_ascendc_all_the_same(sample, npu, monkeypatch):
+    monkeypatch.setenv("TILELANG_DEFAULT_TARGET", "pto")
+    monkeypatch.setattr("cann_ops_tilelang.backends.ascend.launch._without_pto", set())
+    definition = sample("affine").definition
+    ascend.without_pto(definition.factory())
+    ascend.Kernel(definition).prepare(npu.tensor.device)
+    assert npu.events[1] == ("compile", "affine", "ascend")
+
+
 @pytest.mark.filterwarnings("ignore:Non-empty msg")
 def test_assertions_reach_the_jit_although_tilelang_saw_no_npu(sample, npu):
     ascend.Kernel(sample("positive_total").definition)(npu.tensor, npu.tensor)

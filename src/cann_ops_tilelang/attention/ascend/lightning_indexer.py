@@ -23,6 +23,7 @@ def choose(call: Call, *, q: Tensor, weights: Tensor, keys: Tensor, counts: Tens
 
 
 @ascend.kernel
+@ascend.without_pto  # it cannot split the columns of L0C between the vector cores
 def score_keys(dtype: torch.dtype, width: int) -> A.PrimFunc:
     batch, tokens, heads, rows, pitch = map(T.dynamic, ("batch", "tokens", "heads", "rows", "pitch"))
     element, panels, runs = A.element(dtype), pitch // _PANEL, T.ceildiv(tokens, _RUN)

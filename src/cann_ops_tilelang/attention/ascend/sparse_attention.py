@@ -24,6 +24,7 @@ def forward(call: Call, *, operands: Operands, out: Tensor, lse: Tensor) -> None
 
 
 @ascend.kernel
+@ascend.without_pto  # its code generator loses the array of `chunks.task`
 def attend(shape: Shape) -> A.PrimFunc:
     queries, heads, rows, slots = map(T.dynamic, ("queries", "heads", "rows", "slots"))
     element, width, half = A.element(shape.dtype), shape.width, shape.half

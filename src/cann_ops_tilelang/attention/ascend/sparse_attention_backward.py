@@ -113,6 +113,7 @@ def by_head(dtype: torch.dtype, width: int, half: int) -> A.PrimFunc:
 
 
 @ascend.kernel
+@ascend.without_pto  # as in the forward
 def by_query(shape: Shape) -> A.PrimFunc:
     """The gradient of `q` stays in L0C until the last chunk."""
     queries, heads, both, rows, slots = map(T.dynamic, ("queries", "heads", "both", "rows", "slots"))

@@ -1,8 +1,9 @@
 """Kernels as callables: on an NPU through TileLang's JIT, on the CPU in the simulator."""
 
+import functools
 import os
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -14,6 +15,9 @@ from cann_ops_tilelang.backends.ascend.simulator.program import Program
 from cann_ops_tilelang.backends.definition import Definition
 from cann_ops_tilelang.backends.simulator import signature
 from cann_ops_tilelang.backends.simulator.function import Function
+
+_Factory = TypeVar("_Factory", bound=Callable[..., Any])
+_without_pto: set[Callable[..., Any]] = set()
 
 
 class Kernel(accelerator.Kernel):
@@ -32,15 +36,24 @@ class Kernel(accelerator.Kernel):
             self._lowered[target] = lowering.fetch(self.definition.function, key, self.definition.trace, target)
         return self._lowered[target]
 
+    @functools.cached_property
+    def takes_pto(self) -> bool:
+        """Whether it follows a request for that target."""
+        return self.definition.factory() not in _without_pto
+
+    def _target(self) -> str:
+        # TileLang's own "auto" would choose CUDA on a host that also has a GPU.
+        return "pto" if os.environ.get("TILELANG_DEFAULT_TARGET") == "pto" and self.takes_pto else "ascend"
+
     def _new_program(self) -> Program:
         return Program(self.lower("ascend"))
 
     def _on_device(self, device: torch.device) -> Callable[..., Any]:
         with torch.get_device_module("npu").device(device):
-            return self._for_target(_target())
+            return self._for_target(self._target())
 
     def _launch(self, device: torch.device, arguments: Sequence[Any]) -> None:
-        target = _target()
+        target = self._target()
         lowered = self.lower(target)
         if config.should_print_kernel_source():
             print(lowered.source)
@@ -65,14 +78,15 @@ class Kernel(accelerator.Kernel):
 kernel = Kernel.of
 
 
+def without_pto(factory: _Factory) -> _Factory:
+    """Mark a kernel, under `@kernel`, that TileLang cannot lower for PTO. It is always built as AscendC."""
+    _without_pto.add(factory)
+    return factory
+
+
 def flat(tensor: torch.Tensor) -> torch.Tensor:
     """Return a tensor's elements in one row: as a view if it is contiguous, else as a copy."""
     return tensor.contiguous().view(-1)
-
-
-def _target() -> str:
-    # TileLang's own "auto" would choose CUDA on a host that also has a GPU.
-    return "pto" if os.environ.get("TILELANG_DEFAULT_TARGET") == "pto" else "ascend"
 
 
 def simulate_kernel(prim_func: Any, out_idx: int | Sequence[int] | None = None) -> Callable[..., Any]:
