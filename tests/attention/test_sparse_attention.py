@@ -1,4 +1,4 @@
-"""Sparse attention, its indexer and the compression: known values, special values and refusals."""
+"""Sparse attention and its indexer: known values, special values and refusals."""
 
 import math
 from functools import partial
@@ -10,6 +10,7 @@ from cann_ops_tilelang import lightning_indexer, nn, sparse_attention_forward
 from cann_ops_tilelang.evaluation.case import map_tensors
 from cann_ops_tilelang.evaluation.compare import diff
 from cann_ops_tilelang.nn.reference import sparse_attention as plain
+from cann_ops_tilelang.testing.items import backend_of
 
 from ..gradients import assert_all_close, assert_matches_float64, leaves, results_and_gradients
 
@@ -43,13 +44,23 @@ def test_gradients_match_float64(dtype, is_fused, device):
 
 
 @pytest.mark.level(1)
-def test_gradients_of_deepseek_v4_with_sharp_scores_in_bf16(device):
-    """The scores' deviation is 3, which magnifies an accelerator's rounding of the rotated queries."""
-    angles = torch.rand(2, 1, 32) * 2 * math.pi
-    options = {"indices": torch.randint(700, (2, 1, 640)), "cos_sin": torch.cat([angles.cos(), angles.sin()], -1)}
-    options |= {"norm_eps": 1e-6, "scale": 3 / 512**0.5}
-    functions = partial(nn.sparse_attention, **on(device, options)), partial(plain, **options)
-    assert_matches_float64(*functions, inputs(1, 64, 512, 700, torch.bfloat16), device)
+@pytest.mark.parametrize("deviation", [3, pytest.param(4.5, marks=pytest.mark.level(2))])
+def test_gradients_of_deepseek_v4_with_sharp_scores_in_bf16(deviation, device, request):
+    """A large deviation of the scores magnifies an accelerator's rounding of the rotated queries."""
+    if deviation > 3 and backend_of(request.node) != "cpu":
+        request.applymarker(pytest.mark.xfail(reason="the worst seed misses the bound", raises=AssertionError))
+    for seed in range(6):
+        torch.manual_seed(seed)
+        angles = torch.rand(2, 1, 32) * 2 * math.pi
+        options = {"indices": torch.randint(700, (2, 1, 640)), "cos_sin": torch.cat([angles.cos(), angles.sin()], -1)}
+        options |= {"norm_eps": 1e-6, "scale": deviation / 512**0.5}
+        functions = partial(nn.sparse_attention, **on(device, options)), partial(plain, **options)
+        assert_matches_float64(*functions, inputs(1, 64, 512, 700, torch.bfloat16), device)
+
+
+def test_a_query_with_no_slot_gives_zeros_under_a_sink_of_minus_infinity():
+    given = inputs() | {"indices": torch.full((2, 5, 3), -1), "sinks": torch.full((3,), -torch.inf)}
+    assert not any(attend(**given).any() for attend in (nn.sparse_attention, plain))
 
 
 @pytest.mark.parametrize("has_sinks", [False, True])

@@ -5,6 +5,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
+_LOWEST = torch.finfo(torch.float32).min
+
 
 def rotary_embedding(
     positions: Tensor,
@@ -70,7 +72,7 @@ def sparse_attention_forward(
     """See `cann_ops_tilelang.sparse_attention_forward`."""
     queries, keys = _turned(_normalized(q.to(precision), norm_eps), cos_sin, 1), _gathered(kv.to(precision), indices)
     scores = _scores(queries, keys, indices, scale)
-    first = scores.new_full((), torch.finfo(torch.float32).min) if sinks is None else sinks.to(precision)
+    first = scores.new_full((), _LOWEST) if sinks is None else sinks.to(precision).clamp(min=_LOWEST)
     lse = torch.cat([first.expand(q.shape[:3])[..., None], scores], -1).logsumexp(-1)
     return _turned((scores - lse[..., None]).exp() @ keys, cos_sin, -1).to(q.dtype), lse.detach().float()
 
@@ -163,7 +165,7 @@ def span_attention_forward(
     """See `cann_ops_tilelang.span_attention_forward`."""
     queries, keys, values = (_by_head(each.to(precision), q.shape[2]) for each in (q, k, v))
     scores = _span_scores(queries, keys, spans, scale)
-    lse = torch.nn.functional.pad(scores, (1, 0), value=torch.finfo(torch.float32).min).logsumexp(-1, keepdim=True)
+    lse = torch.nn.functional.pad(scores, (1, 0), value=_LOWEST).logsumexp(-1, keepdim=True)
     out = ((scores - lse).exp() @ values).transpose(1, 2)
     return out.to(q.dtype).contiguous(), lse.detach()[..., 0].mT.float().contiguous()
 
