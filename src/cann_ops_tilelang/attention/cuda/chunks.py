@@ -19,6 +19,7 @@ from cann_ops_tilelang.attention.tiled.sparse_attention import Tiling
 from cann_ops_tilelang.backends import cuda
 from cann_ops_tilelang.backends.cuda import dialect as C
 from cann_ops_tilelang.backends.cuda.language import T
+from cann_ops_tilelang.backends.cuda.tensor_cores import pack_of, start_copy
 from cann_ops_tilelang.runtime import Call
 
 CHUNK = SIDE
@@ -153,7 +154,7 @@ def start(block: Block, query: C.Expr, chunks: C.Expr) -> None:
 @T.macro
 def _fetch(block: Block, query: C.Expr, chunk: C.Expr, chunks: C.Expr) -> None:
     """Start to copy a chunk, as one group. An empty slot gets zeros, since a weight of zero would not cancel NaN."""
-    lanes, pack = block.shape.threads // CHUNK, tiles.pack_of(block.kv)
+    lanes, pack = block.shape.threads // CHUNK, pack_of(block.kv)
     if chunk < chunks:
         row, key = C.keep(block.upcoming[0]), C.keep(block.shape.place(chunk) + C.thread() // lanes)
         if C.thread() % lanes == 0:
@@ -162,7 +163,7 @@ def _fetch(block: Block, query: C.Expr, chunk: C.Expr, chunks: C.Expr) -> None:
             source = C.keep(T.max(row, 0))
             for turn in T.unroll(block.shape.width // (lanes * pack), unroll_factor=1):  # or it spills on sm_100
                 column = (turn * lanes + C.thread() % lanes) * pack
-                tiles.start_copy(block.keys[key, column], block.kv[source, column], row != EMPTY)
+                start_copy(block.keys[key, column], block.kv[source, column], row != EMPTY)
         if chunk + 1 < chunks:
             block.upcoming[0] = block.fetches[query, (chunk + 1) * CHUNK + C.thread() // lanes]
     T.ptx_commit_group()

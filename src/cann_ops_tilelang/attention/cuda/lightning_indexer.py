@@ -11,6 +11,7 @@ from cann_ops_tilelang.attention.tiled.padding import width_of
 from cann_ops_tilelang.backends import cuda
 from cann_ops_tilelang.backends.cuda import dialect as C
 from cann_ops_tilelang.backends.cuda.language import T
+from cann_ops_tilelang.backends.cuda.tensor_cores import start_copy
 from cann_ops_tilelang.runtime import Call
 
 _HEADS, _RUN = 32, 16
@@ -35,7 +36,7 @@ def score_keys(dtype: torch.dtype, width: int) -> C.PrimFunc:
             t, top = C.keep(first + T.truncdiv(step, groups)), C.keep(T.truncmod(step, groups) * _HEADS)
             for turn in T.unroll(width // (lanes * pack)):
                 column = (turn * lanes + C.thread() % lanes) * pack
-                tiles.start_copy(staged[step % stages * _HEADS + head, column], q[b, t, top + head, column])
+                start_copy(staged[step % stages * _HEADS + head, column], q[b, t, top + head, column])
         T.ptx_commit_group()
 
     @T.prim_func

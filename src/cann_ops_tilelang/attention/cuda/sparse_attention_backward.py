@@ -14,6 +14,7 @@ from cann_ops_tilelang.attention.tiled.padding import COLUMNS
 from cann_ops_tilelang.backends import cuda
 from cann_ops_tilelang.backends.cuda import dialect as C
 from cann_ops_tilelang.backends.cuda.language import T
+from cann_ops_tilelang.backends.cuda.tensor_cores import start_copy
 from cann_ops_tilelang.runtime import Call
 
 _DEPTH = 2 * SIDE  # the rows of both factors in a step of `by_slot`
@@ -131,8 +132,8 @@ def by_slot(dtype: torch.dtype, width: int) -> C.PrimFunc:
             for turn in T.unroll(_DEPTH * lanes // C.THREADS):
                 row = turn * (C.THREADS // lanes) + C.thread() // lanes
                 place, head, slot = step % 2 * 2 * _DEPTH + row, step * _DEPTH + row, top + column
-                tiles.start_copy(staged[place, column], weights[query, head, T.min(slot, used - pack)], slot < used)
-                tiles.start_copy(staged[place + _DEPTH, column], factors[query, head, left + column])
+                start_copy(staged[place, column], weights[query, head, T.min(slot, used - pack)], slot < used)
+                start_copy(staged[place + _DEPTH, column], factors[query, head, left + column])
         T.ptx_commit_group()
 
     @T.prim_func

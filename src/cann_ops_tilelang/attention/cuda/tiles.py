@@ -1,8 +1,4 @@
-"""A warp's tiles of 16 × 16 for the tensor cores, and the copies that bring them into shared memory.
-
-Each lane holds four *pairs* of neighbours of a tile. An fp32 operand is cut into three bf16 *pieces*, which lose no
-bit. Of their nine products, the three that are below fp32's rounding are left out.
-"""
+"""A warp's tiles of 16 × 16 for the tensor cores. Each lane holds four *pairs* of neighbours of a tile."""
 
 from dataclasses import dataclass
 
@@ -10,6 +6,7 @@ import torch
 
 from cann_ops_tilelang.backends.cuda import dialect as C
 from cann_ops_tilelang.backends.cuda.language import T
+from cann_ops_tilelang.backends.cuda.tensor_cores import PIECES, load_quarters, piece_pairs
 
 SIDE = 16
 PAIRS = 4
@@ -33,7 +30,7 @@ class Operands:
 
 
 def operands(dtype: torch.dtype, count: int, is_right: bool = False) -> Operands:
-    pieces = 3 if dtype == torch.float32 else 1
+    pieces = PIECES if dtype == torch.float32 else 1
     return Operands(T.alloc_local((count * pieces * _HELD,), "bfloat16"), pieces, is_right)
 
 
@@ -90,12 +87,7 @@ def load(held: Operands, tile: C.Expr, staged: C.Buffer, top: C.Expr, left: C.Ex
     """Fill a tile from shared memory. All lanes must come here."""
     if held.pieces == 1:
         down, right = _corner(held, lane() // 8, is_transposed)
-        T.ptx_ldmatrix(
-            T.bool(is_transposed),
-            PAIRS,
-            T.access_ptr(staged[top + down + lane() % 8, left + right], "r", extent=_HELD),
-            T.access_ptr(held.at(tile, 0), "w", extent=_HELD),
-        )
+        load_quarters(held.at(tile, 0), staged[top + down + lane() % 8, left + right], is_transposed)
     else:
         values = C.floats(2)
         for pair in T.unroll(PAIRS):
@@ -111,26 +103,9 @@ def load(held: Operands, tile: C.Expr, staged: C.Buffer, top: C.Expr, left: C.Ex
 @T.macro
 def multiply(sums: C.Buffer, tile: C.Expr, left: Operands, of_left: C.Expr, right: Operands) -> None:
     """Add a tile on the left times the transposed first tile on the right to one of the sums."""
-    for i, j in _products(left.pieces):
+    for i, j in piece_pairs(left.pieces):
         for half in (0, 2):
             C.multiply_tiles(sums[element(tile, half)], left.at(of_left, i), right.at(0, j, half))
-
-
-def _products(pieces: int) -> list[tuple[int, int]]:
-    """The smallest come first."""
-    return [(i, order - i) for order in reversed(range(pieces)) for i in range(order + 1)]
-
-
-def pack_of(buffer: C.Buffer) -> int:
-    """Return how many of its elements make 16 bytes."""
-    return 128 // buffer.dtype.bits
-
-
-@T.macro
-def start_copy(target: T.Ref, source: T.Ref, is_read: C.Expr = None) -> None:
-    """Start moving 16 bytes into shared memory: those of `source`, or zeros unless it `is_read`."""
-    pack = pack_of(target.buffer)
-    T.ptx_cp_async(T.access_ptr(target, "w", extent=pack), T.access_ptr(source, "r", extent=pack), pack, is_read)
 
 
 @T.macro

@@ -12,14 +12,11 @@ import torch
 
 from cann_ops_tilelang.backends.cuda import dialect as C
 from cann_ops_tilelang.backends.cuda.language import T
+from cann_ops_tilelang.backends.cuda.tensor_cores import OCTET, PIECES, WORDS, cut, pack_of
 from cann_ops_tilelang.codec.cuda import elements, scales
 from cann_ops_tilelang.codec.cuda.variants import Scales
 from cann_ops_tilelang.codec.formats import E2M1, E4M3
 from cann_ops_tilelang.codec.weight_format import WHOLE, WeightFormat
-
-OCTET = 8
-WORDS = OCTET // 2
-"""Those of one piece of an octet."""
 
 
 class Reading(NamedTuple):
@@ -33,7 +30,7 @@ class Reading(NamedTuple):
 
     @property
     def pieces(self) -> int:
-        return 3 if self.dtype == torch.float32 else 1
+        return PIECES if self.dtype == torch.float32 else 1
 
     @property
     def piece_dtype(self) -> torch.dtype:
@@ -128,7 +125,7 @@ def fetch(runs: Runs, slot: C.Expr, row: C.Expr, column: C.Expr) -> None:
     """Start the loads of the run at `column`, a multiple of its length. Outside the matrix it is zeros."""
     matrix, run = runs.matrix, runs.matrix.reading.run
     items, entries = run // matrix.per_item, run // matrix.span
-    pack = min(items, 128 // runs.items.dtype.bits)
+    pack = min(items, pack_of(runs.items))
     words = run * matrix.format.bits // 32
     for i in T.unroll(words):
         C.words(runs.items)[slot * words + i] = T.uint32(0)
@@ -176,7 +173,7 @@ def decode(runs: Runs, slot: C.Expr, octet: C.Expr) -> C.Buffer:
         if reading.pieces == 1:
             C.move(T.view(words, (OCTET,), C.element(reading.dtype))[0], values[0], OCTET)
         else:
-            _cut(words, values)
+            cut(words, 0, values, 0)
     return words
 
 
@@ -200,13 +197,3 @@ def _decode_pairs(words: C.Buffer, codes: C.Expr, scale: C.Expr) -> None:
 
 def _multiply_pairs(a: C.Expr, b: C.Expr) -> C.Expr:
     return T.reinterpret(T.mul2(T.reinterpret(a, "bfloat16x2"), T.reinterpret(b, "bfloat16x2")), "uint32")
-
-
-@T.macro
-def _cut(words: C.Buffer, values: C.Buffer) -> None:
-    """Use up the values. Each piece takes the leading bits of what those before it have left."""
-    for piece in T.unroll(words.shape[0] // WORDS):
-        for i in T.unroll(WORDS):
-            words[piece * WORDS + i] = C.pick_bytes(C.bits(values[2 * i]), C.bits(values[2 * i + 1]), T.uint32(0x7632))
-        for i in T.unroll(OCTET):
-            values[i] -= C.from_bits(C.bits(values[i]) & T.uint32(0xFFFF0000))

@@ -5,12 +5,12 @@ import torch
 from cann_ops_tilelang.backends import cuda
 from cann_ops_tilelang.backends.cuda import dialect as C
 from cann_ops_tilelang.backends.cuda.language import T
+from cann_ops_tilelang.backends.cuda.tensor_cores import OCTET, QUAD, WORDS
 from cann_ops_tilelang.codec.cuda import weights
-from cann_ops_tilelang.codec.cuda.weights import OCTET, WORDS, Matrix, Reading, Runs
+from cann_ops_tilelang.codec.cuda.weights import Matrix, Reading, Runs
 from cann_ops_tilelang.codec.weight_format import WeightFormat
 from cann_ops_tilelang.linear import row_tiles
 from cann_ops_tilelang.linear.cuda import operands
-from cann_ops_tilelang.linear.cuda.operands import QUAD
 
 SIDE = 16
 """The rows of the weight that a block takes, and the most rows of `x` that it multiplies them by at once."""

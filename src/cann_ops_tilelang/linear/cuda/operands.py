@@ -12,19 +12,14 @@ from torch import Tensor
 
 from cann_ops_tilelang.backends.cuda import dialect as C
 from cann_ops_tilelang.backends.cuda.language import T
+from cann_ops_tilelang.backends.cuda.tensor_cores import OCTET, WORDS, piece_pairs
 from cann_ops_tilelang.backends.deferred import builder
 from cann_ops_tilelang.codec.cuda import weights
-from cann_ops_tilelang.codec.cuda.weights import OCTET, WORDS, Matrix, Reading, TensorScale
+from cann_ops_tilelang.codec.cuda.weights import Matrix, Reading, TensorScale
 from cann_ops_tilelang.codec.weight_format import WeightFormat
 from cann_ops_tilelang.linear.row_tiles import RowTile
 from cann_ops_tilelang.linear.weight import Weight
 from cann_ops_tilelang.runtime import Call
-
-QUAD = 4
-"""The lanes that share a row of a tensor core's tile."""
-
-# Of the nine products of pieces, those left out are each below 2^-22 of the whole.
-_PIECE_PAIRS = (2, 0), (0, 2), (1, 1), (1, 0), (0, 1), (0, 0)
 
 
 def reading_for(dtype: torch.dtype, weight_format: WeightFormat, width: int, other_width: int, run: int) -> Reading:
@@ -116,7 +111,7 @@ def add_product(reading: Reading, sums: C.Buffer, at: C.Expr, a: C.Buffer, b: C.
     else:
         own = C.floats(4)  # tensor cores truncate each sum, which over a long row would cost fp32 its last bits
         T.clear(own)
-        for i, j in _PIECE_PAIRS:
+        for i, j in piece_pairs(reading.pieces):
             C.multiply_tiles(own[0], a[i * WORDS], b[b_at + j * WORDS])
         for k in T.unroll(4):
             sums[at + k] += own[k]

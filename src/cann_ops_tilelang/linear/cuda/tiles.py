@@ -12,11 +12,11 @@ import torch
 
 from cann_ops_tilelang.backends.cuda import dialect as C
 from cann_ops_tilelang.backends.cuda.language import T
+from cann_ops_tilelang.backends.cuda.tensor_cores import OCTET, QUAD, WORDS, load_quarters, start_copy
 from cann_ops_tilelang.codec.cuda import weights
-from cann_ops_tilelang.codec.cuda.weights import OCTET, WORDS, Matrix, Reading, Runs
+from cann_ops_tilelang.codec.cuda.weights import Matrix, Reading, Runs
 from cann_ops_tilelang.codec.weight_format import WeightFormat
 from cann_ops_tilelang.linear.cuda import operands
-from cann_ops_tilelang.linear.cuda.operands import QUAD
 
 SIDE = 128
 THREADS = 256
@@ -87,12 +87,7 @@ def _fetch(staged: _Staged, step: C.Expr) -> None:
             i, j = operand.place(turn * THREADS + C.thread(), OCTET)
             is_inside = top + i < matrix.height and left + j < matrix.width
             at = C.keep(T.Select(is_inside, matrix.offset(top + i, left + j), C.wide(0)))
-            T.ptx_cp_async(
-                T.access_ptr(staged.stages[step & 1, 0, i, j], "w", OCTET),
-                T.access_ptr(matrix.items[at], "r", OCTET),
-                OCTET,
-                is_inside,
-            )
+            start_copy(staged.stages[step & 1, 0, i, j], matrix.items[at], is_inside)
         T.ptx_commit_group()
     else:
         i, j = operand.place(C.thread(), matrix.reading.run)
@@ -119,12 +114,7 @@ def _load(words: C.Buffer, at: C.Expr, staged: _Staged, step: C.Expr, side: C.Ex
     line = C.thread() % 8
     i, j = (deep + line, side) if staged.operand.is_transposed else (side + line, deep)
     for piece in T.unroll(staged.operand.matrix.reading.pieces):
-        T.ptx_ldmatrix(
-            T.bool(staged.operand.is_transposed),
-            4,
-            T.access_ptr(staged.stages[step & 1, piece, i, j], "r", OCTET),
-            T.access_ptr(words[at + piece * WORDS], "w", WORDS),
-        )
+        load_quarters(words[at + piece * WORDS], staged.stages[step & 1, piece, i, j], staged.operand.is_transposed)
 
 
 def _warp_corner() -> tuple[C.Expr, C.Expr]:

@@ -9,12 +9,10 @@ from torch import Tensor
 from cann_ops_tilelang.backends import cuda
 from cann_ops_tilelang.backends.cuda import dialect as C
 from cann_ops_tilelang.backends.cuda.language import T
+from cann_ops_tilelang.backends.cuda.tensor_cores import PIECES, QUAD, WORDS, cut
 from cann_ops_tilelang.runtime import Call
 
 PACK = 8
-_WORDS = PACK // 2
-_QUAD = 4  # the lanes that share a row of a tile
-_PIECES = 3
 _HIGH_HALF = 0xFFFF0000
 
 _SLICE_COLUMNS, _MOST_SLICES = 1024, 32
@@ -40,22 +38,11 @@ def _fetch(packs: C.Buffer, matrix: C.Buffer, top: C.Expr, turn: C.Expr, is_ragg
     if is_ragged:
         T.clear(packs)
     for step in T.unroll(_DEPTH):
-        pack = C.keep((turn * _DEPTH + step) * _QUAD + C.thread() % _QUAD)
+        pack = C.keep((turn * _DEPTH + step) * QUAD + C.thread() % QUAD)
         if pack < matrix.shape[1] // PACK if is_ragged else True:
             for row in T.unroll(rows):
-                place = C.keep(T.min(top + 8 * row + C.thread() % C.WARP // _QUAD, matrix.shape[0] - 1))
+                place = C.keep(T.min(top + 8 * row + C.thread() % C.WARP // QUAD, matrix.shape[0] - 1))
                 C.move(packs[(step * rows + row) * PACK], matrix[place, pack * PACK], PACK)
-
-
-@T.macro
-def _cut(pieces: C.Buffer, group: C.Expr, weights: C.Buffer, first: C.Expr) -> None:
-    """Use up a pack of weights. Each piece takes the leading bits of what those before it have left."""
-    for piece in T.unroll(_PIECES):
-        for word in T.unroll(_WORDS):
-            low, high = C.bits(weights[first + 2 * word]), C.bits(weights[first + 2 * word + 1])
-            pieces[(group * _PIECES + piece) * _WORDS + word] = C.pick_bytes(low, high, T.uint32(0x7632))
-        for i in T.unroll(PACK):
-            weights[first + i] -= C.from_bits(C.bits(weights[first + i]) & T.uint32(_HIGH_HALF))
 
 
 @cuda.kernel
@@ -67,25 +54,25 @@ def project_slices(width: int, logits: int, slices: int) -> C.PrimFunc:
     squares follows its logits.
     """
     (tokens,) = C.sizes("tokens")
-    groups, rows, span = -(-logits // 8), 2 * _TILES, slices * _DEPTH * _QUAD * PACK
+    groups, rows, span = -(-logits // 8), 2 * _TILES, slices * _DEPTH * QUAD * PACK
     turns, is_ragged = -(-width // span), width % span > 0
     # Tensor cores truncate each sum, so the two small pieces have sums of their own, from this one on.
     small = _TILES * groups * 4
 
     @T.macro
     def multiply(sums: C.Buffer, tiles: C.Buffer, weights: C.Buffer) -> None:
-        pieces = T.alloc_local((groups * _PIECES * _WORDS,), "uint32")
+        pieces = T.alloc_local((groups * PIECES * WORDS,), "uint32")
         for step in T.unroll(_DEPTH):
             for group in T.unroll(groups):
-                _cut(pieces, group, weights, (step * groups + group) * PACK)
+                cut(pieces, group * PIECES * WORDS, weights, (step * groups + group) * PACK)
             for half in T.unroll(2):
-                for piece in T.unroll(_PIECES):
+                for piece in T.unroll(PIECES):
                     for tile in T.unroll(_TILES):
                         for group in T.unroll(groups):
                             C.multiply_tiles(
                                 sums[T.min(piece, 1) * small + (tile * groups + group) * 4],
                                 tiles[(step * _TILES + tile) * 8 + 4 * half],
-                                pieces[(group * _PIECES + piece) * _WORDS + 2 * half],
+                                pieces[(group * PIECES + piece) * WORDS + 2 * half],
                             )
 
     @T.macro
@@ -93,13 +80,13 @@ def project_slices(width: int, logits: int, slices: int) -> C.PrimFunc:
         for row in T.unroll(rows):
             for step in T.unroll(2):
                 squares[row] += T.shfl_xor(squares[row], 1 << step)
-            token = top + 8 * row + C.thread() % C.WARP // _QUAD
+            token = top + 8 * row + C.thread() % C.WARP // QUAD
             if token < tokens:
-                if C.thread() % _QUAD == 0:
+                if C.thread() % QUAD == 0:
                     partials[own, token, logits] = squares[row]
                 for group in T.unroll(groups):
                     for i in T.unroll(2):
-                        j, k = 8 * group + C.thread() % _QUAD * 2 + i, (row // 2 * groups + group) * 4 + row % 2 * 2 + i
+                        j, k = 8 * group + C.thread() % QUAD * 2 + i, (row // 2 * groups + group) * 4 + row % 2 * 2 + i
                         if j < logits:
                             partials[own, token, j] = sums[k] + sums[small + k]
 
@@ -114,7 +101,7 @@ def project_slices(width: int, logits: int, slices: int) -> C.PrimFunc:
             own = C.keep(block % slices)
             top = C.keep((C.wide(block // slices) * _WARPS + C.thread() // C.WARP) * (_TILES * 16))
             packs, weights = T.alloc_local((_DEPTH * rows * PACK,), "bfloat16"), C.floats(_DEPTH * groups * PACK)
-            words, tiles = C.words(packs), T.alloc_local((_DEPTH * rows * _WORDS,), "uint32")
+            words, tiles = C.words(packs), T.alloc_local((_DEPTH * rows * WORDS,), "uint32")
             sums, squares = C.floats(2 * small), C.floats(rows)
             if top < tokens:
                 T.clear(sums)
@@ -123,7 +110,7 @@ def project_slices(width: int, logits: int, slices: int) -> C.PrimFunc:
                 for turn in T.serial(turns):
                     # A tile's words come from two rows by turns. Moving them frees `packs` for the next turn's loads.
                     for word in T.unroll(tiles.shape[0]):
-                        tiles[word] = words[word // 8 * 8 + word % 2 * _WORDS + word % 8 // 2]
+                        tiles[word] = words[word // 8 * 8 + word % 2 * WORDS + word % 8 // 2]
                     _fetch(weights, fn, 0, turn * slices + own, is_ragged)
                     if turn + 1 < turns:
                         _fetch(packs, x, top, (turn + 1) * slices + own, is_ragged)
