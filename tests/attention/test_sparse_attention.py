@@ -34,13 +34,31 @@ def test_known_values(device):
     )
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.level(1))])
+def random_options(is_fused):
+    options = {"indices": torch.randint(-3, 11, (2, 40, 90))}
+    return options | ({"cos_sin": torch.randn(2, 40, 6), "norm_eps": 0.3, "scale": 0.1} if is_fused else {})
+
+
 @pytest.mark.parametrize("is_fused", [False, True])
-def test_gradients_match_float64(dtype, is_fused, device):
-    options = {"indices": torch.randint(-3, 11, (2, 12, 90))}
-    options |= {"cos_sin": torch.randn(2, 12, 6), "norm_eps": 0.3, "scale": 0.1} if is_fused else {}
-    functions = partial(nn.sparse_attention, **on(device, options)), partial(plain, **options)
-    assert_matches_float64(*functions, inputs(12, dtype=dtype), device)
+def test_gradients_match_float64(is_fused, device):
+    options = random_options(is_fused)
+    assert_matches_float64(
+        partial(nn.sparse_attention, **on(device, options)), partial(plain, **options), inputs(40), device
+    )
+
+
+@pytest.mark.level(1)
+@pytest.mark.parametrize("is_fused", [False, True])
+def test_gradients_in_bf16_match_float64(is_fused, device):
+    """A sink's gradient is one sum, which may cancel to rounding noise. So those of all draws are judged together."""
+    sinks = []
+    for _ in range(16):
+        options, given = random_options(is_fused), inputs(40, dtype=torch.bfloat16)
+        actual = results_and_gradients(partial(nn.sparse_attention, **on(device, options)), leaves(on(device, given)))
+        expected = results_and_gradients(partial(plain, **options), leaves(given, torch.Tensor.double))
+        sinks.append([each.pop("gradient of sinks").cpu() for each in (actual, expected)])
+        assert_all_close(actual, expected, 1e-5)
+    assert diff(*map(torch.cat, zip(*sinks, strict=True))) < 1e-5
 
 
 @pytest.mark.level(1)
