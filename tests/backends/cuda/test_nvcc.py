@@ -6,6 +6,7 @@ import re
 import subprocess
 
 import pytest
+import torch
 
 from cann_ops_tilelang import simulate
 from cann_ops_tilelang.backends import cuda, dry_run
@@ -119,6 +120,17 @@ def test_every_kernel_compiles_exactly_and_without_spills(family, architecture, 
 
 
 @pytest.mark.family("attention")
+def test_every_kernel_of_a_patched_deepseek_v4_flash_compiles_without_spills(nvcc, tmp_path):
+    pytest.importorskip("transformers", minversion="5.27").DeepseekV4Config().save_pretrained(tmp_path)
+    from cann_ops_tilelang.integrations.transformers.warming import skeleton
+
+    with simulate("cuda"):
+        kernels = list(map(kernel_of, skeleton.kernels_of(str(tmp_path), [torch.bfloat16], trains=True)))
+    reports, _ = compile_together(nvcc, "sm_90a", kernels, tmp_path)
+    assert len(reports) == len(kernels) > 50
+    assert [str(each.definition) for each in kernels if re.search(r"[1-9]\d* bytes (stack|spill)", reports[each])] == []
+
+
 @pytest.mark.parametrize(("architecture", "kibibytes"), [("sm_80", 163), ("sm_89", 99), ("sm_90a", 227)])
 def test_attention_to_wide_heads_fits_each_gpu(architecture, kibibytes, nvcc, tmp_path, monkeypatch):
     """How much of a window these kernels keep depends on the GPU's shared memory."""
