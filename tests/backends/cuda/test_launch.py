@@ -33,6 +33,10 @@ def test_an_empty_grid_is_an_error_as_on_a_gpu(sample):
         sample("reverse_packs")(torch.empty(0, 256), torch.empty(0, 256), torch.empty(0, 2))
 
 
+def test_an_empty_slice_at_an_odd_offset_can_be_viewed_in_words_once_aligned():
+    assert cuda.aligned(torch.zeros(8, dtype=torch.bfloat16)[3:3]).view(torch.int32).shape == (0,)
+
+
 def test_tensors_that_are_not_aligned_go_through_copies(sample):
     x, memory = torch.randn(256, 2, requires_grad=True).T, torch.zeros(514)
     sample("reverse_packs")(x, memory[1:-1].view(2, 256), torch.empty(2, 2))
@@ -114,6 +118,7 @@ def gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_properties", properties)
     state.tensor = mock.NonCallableMock(torch.Tensor, device=torch.device("cuda", 1), requires_grad=False)
     state.tensor.data_ptr.return_value = 512
+    state.tensor.storage_offset.return_value, state.tensor.itemsize = 0, 4
     return state
 
 

@@ -81,7 +81,8 @@ def architecture(capability: tuple[int, int]) -> str:
 
 def is_aligned(tensor: Tensor) -> bool:
     """Tell whether a kernel can take a tensor as it lies: contiguous, from a multiple of 16 bytes."""
-    return tensor.is_contiguous() and tensor.data_ptr() % _ALIGNMENT == 0
+    offset = tensor.storage_offset() * tensor.itemsize  # an empty tensor's address is 0, but views go by this
+    return tensor.is_contiguous() and tensor.data_ptr() % _ALIGNMENT == 0 and offset % _ALIGNMENT == 0
 
 
 def aligned(tensor: Tensor) -> Tensor:
