@@ -128,7 +128,11 @@ def test_cuda_tensors_go_to_the_jit_for_their_architecture(sample, gpu):
         kernel(*arguments)
         kernel(*arguments)
     assert gpu.events == [("compile", "sm_100a", ["--fmad=false"]), ("launch", arguments), ("launch", arguments)]
-    assert {name for name, *_ in gpu.tensor.method_calls} == {"is_contiguous", "data_ptr"}  # neither waits
+    assert {name for name, *_ in gpu.tensor.method_calls} == {
+        "is_contiguous",
+        "data_ptr",
+        "storage_offset",
+    }  # neither waits
     assert record.launches == []
 
 
