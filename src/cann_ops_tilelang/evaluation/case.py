@@ -19,7 +19,9 @@ Layout = Literal["dense", "spaced", "transposed"]
 Freedom = Literal["none", "dtype", "rank", "last size"]
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-BF16_OPERANDS = 1e-5
+# `diff` is a mean, in which one wrong element can hide. None may be further off than this share of its own size plus
+# the tensor's typical size.
+OUTLIER = 2.0**-7
 
 
 @dataclass(frozen=True)
@@ -157,7 +159,8 @@ class Operator:
     """Whether a device's matrix unit may. Over thousands of terms, enough bf16 results then round the other way to
     need the same 1e-6. The simulators round their sums, so they and all fp32 calls keep `tolerance`."""
     rounds_operands: bool = False
-    """Whether a matrix unit takes intermediate values of a bf16 call in bf16. Its tolerance is then `BF16_OPERANDS`."""
+    """Whether a matrix unit takes intermediate values of a bf16 call in bf16. See `on_matrix_unit`."""
+    outlier: float = OUTLIER
     simulated_tokens: int | None = None
     """The most tokens of a benchmark in a simulator, where each is so much work that the usual number is too many."""
     decodes: bool = False
@@ -185,7 +188,8 @@ class Operator:
 
     def on_matrix_unit(self, is_bf16: bool) -> "Operator":
         """Return the entry by which a kernel is judged that is not the CPU's."""
-        return dataclasses.replace(self, tolerance=BF16_OPERANDS) if self.rounds_operands and is_bf16 else self
+        # A sum of rounded terms errs by a share of those, also where they cancel, and some are far above typical.
+        return dataclasses.replace(self, tolerance=1e-5, outlier=2.0**-4) if self.rounds_operands and is_bf16 else self
 
     def outputs(self, arguments: Arguments, returned: Any) -> dict[str, Tensor | None]:
         """Name everything that a call produced."""

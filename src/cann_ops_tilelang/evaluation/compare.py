@@ -7,18 +7,13 @@ import torch
 from torch import Tensor
 
 from cann_ops_tilelang.codec.formats import E2M1, Format
-from cann_ops_tilelang.evaluation.case import BF16_OPERANDS, Arguments, Operator
+from cann_ops_tilelang.evaluation.case import OUTLIER, Arguments, Operator
 from cann_ops_tilelang.quant import mx_arguments, reference
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 # Below this size, one bf16 element that rounds the other way can exceed a tolerance.
 _SMALL = 1 << 14
-# `diff` is a mean, in which one wrong element can hide. None may be further off than this share of its own size plus
-# the tensor's typical size.
-_OUTLIER = 2.0**-7
-# A sum of rounded terms errs by a share of those, also where they cancel, and some rows' terms are far above typical.
-_OUTLIER_OF_BF16_OPERANDS = 2.0**-4
 # Of a fused cast's codes, a few and one in `_RARE` may be a step off. Where a block's maximum rounds the other way, its
 # scale may double, which one block in millions does. So one code or scale in `_SMALL` may be further off.
 _FEW_CODES, _RARE = 16, 1 << 12
@@ -56,7 +51,7 @@ def on_cpu(tensor: Tensor) -> Tensor:
 
 
 def mismatch(
-    actual: Tensor, expected: Tensor, tolerance: float | None = None, decodes: bool = False
+    actual: Tensor, expected: Tensor, tolerance: float | None = None, decodes: bool = False, outlier: float = OUTLIER
 ) -> Mismatch | None:
     """Compare two CPU tensors: their bytes and strides, or with a tolerance their values.
 
@@ -77,8 +72,7 @@ def mismatch(
     finite = actual.isfinite() & expected.isfinite()
     x, y = (tensor.where(finite, 0).double() for tensor in (actual, expected))
     typical = float(y.norm()) / math.sqrt(y.numel())
-    share = _OUTLIER_OF_BF16_OPERANDS if tolerance == BF16_OPERANDS else _OUTLIER
-    outliers = (differs & ~finite) | ((x - y).abs_() > y.abs().add_(typical).mul_(share))
+    outliers = (differs & ~finite) | ((x - y).abs_() > y.abs().add_(typical).mul_(outlier))
     if outliers.any():
         return _located(outliers, "are far off")
     error = diff(x, y)
@@ -99,9 +93,8 @@ def judge(operator: Operator, arguments: Arguments, name: str, actual: Tensor | 
     if operator.fuses_cast and name in ("data", "sf"):
         found = _cast_mismatch(actual, expected)
     else:
-        found = mismatch(
-            actual, expected, operator.tolerance if expected.is_floating_point() else None, operator.decodes
-        )
+        tolerance = operator.tolerance if expected.is_floating_point() else None
+        found = mismatch(actual, expected, tolerance, operator.decodes, operator.outlier)
     if found is None:
         return ""
     if found.index is None:
@@ -122,7 +115,7 @@ def _cast_mismatch(actual: Tensor, expected: Tensor) -> Mismatch | None:
     if actual.dtype == torch.float32:
         error = ((actual - expected) / expected).abs_().nan_to_num_(math.inf)
         error.masked_fill_(bits(actual) == bits(expected), 0)
-        is_off, is_far = error > _SCALE_NOISE, error > _OUTLIER
+        is_off, is_far = error > _SCALE_NOISE, error > OUTLIER
     elif actual.itemsize == 1:
         steps = (_ranks(actual) - _ranks(expected)).abs_().amax(0)
         is_off, is_far = steps > 0, steps > 1
