@@ -135,7 +135,10 @@ def _grouped_linear_weight_backward(
     check.tensor("grad_y", grad_y, (x.dtype,), (rows, height))
     check.one_of("out_dtype", out_dtype, arguments.FLOATS)
     experts = _experts(call, psum_num_tokens_per_expert, rows, alignment)
-    grad_weight = call.empty((experts.ends.shape[0], height, width), out_dtype)
+    shape = experts.ends.shape[0], height, width
+    if 0 in (rows, *shape):
+        return call.zeros(shape, out_dtype)
+    grad_weight = call.empty(shape, out_dtype)
     _launch_weight_backward(call, grad_y=grad_y, x=x, experts=experts, grad_weight=grad_weight)
     return grad_weight
 

@@ -31,9 +31,6 @@ def backward(call: Call, *, grad_y: Tensor, weight: Weight, experts: Experts | N
 
 def weight_backward(call: Call, *, grad_y: Tensor, x: Tensor, experts: Experts, grad_weight: Tensor) -> None:
     count, height, width = grad_weight.shape
-    if len(x) == 0 or grad_weight.numel() == 0:
-        grad_weight.zero_()
-        return
     row_tiles.require_sides(call, len(x), grad_weight.shape)
     tiling = _tiling(_MANY_ROWS, x.dtype, WeightFormat(x.dtype))
     kernels.outer_products(tiling, grad_weight.dtype)(

@@ -42,9 +42,6 @@ def backward(call: Call, *, grad_y: Tensor, weight: Weight, experts: Experts | N
 
 def weight_backward(call: Call, *, grad_y: Tensor, x: Tensor, experts: Experts, grad_weight: Tensor) -> None:
     _, height, width = grad_weight.shape
-    if len(x) == 0 or grad_weight.numel() == 0:
-        grad_weight.zero_()
-        return
     row_tiles.require_sides(call, len(x), grad_weight.shape)
     many_rows.outer_products(tiles.reading_for(x.dtype, WeightFormat(x.dtype), width, height), grad_weight.dtype)(
         grad_y.reshape(-1),
